@@ -1,0 +1,28 @@
+"""From a data lake to a registered language model. The names in `__all__` are public; see docs/api.md."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lakemill.config.loading import load_config
+    from lakemill.errors import LakemillError, UsageError
+    from lakemill.indexed import IndexedDataset, IndexedDatasetWriter
+    from lakemill.runner import run
+
+__all__ = ["IndexedDataset", "IndexedDatasetWriter", "LakemillError", "UsageError", "load_config", "run"]
+
+_HOMES = {
+    "IndexedDataset": "lakemill.indexed",
+    "IndexedDatasetWriter": "lakemill.indexed",
+    "LakemillError": "lakemill.errors",
+    "UsageError": "lakemill.errors",
+    "load_config": "lakemill.config.loading",
+    "run": "lakemill.runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, because every Spark worker and training rank imports this package.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lakemill' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,5 @@
+"""`python -m lakemill`."""
+
+from lakemill.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `lakemill` command. Commands import their heavy dependencies when they run."""

@@ -1,0 +1,57 @@
+"""What every section of the config is made of."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+    def plain(self, *, exclude: set[str] | None = None) -> dict[str, Any]:
+        """This section as JSON values, under the keys that users write."""
+        return self.model_dump(mode="json", by_alias=True, exclude=exclude)
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", value):
+        raise ValueError('should be up to 64 letters, digits, "_" and "-", starting with a letter or a digit')
+    return value
+
+
+def _beside_config(value: str, info: ValidationInfo) -> str:
+    folder = (info.context or {}).get("folder", Path.cwd())
+    return os.path.abspath(folder / os.path.expanduser(value))
+
+
+def _place(value: str, info: ValidationInfo) -> str:
+    if not value.strip():
+        raise ValueError("should be a path, and is empty")
+    if re.match(r"s3://[^/]", value):
+        return value.rstrip("/")
+    if re.match(r"\w+://", value):
+        raise ValueError("should be a local path or s3://bucket/prefix")
+    return _beside_config(value, info)
+
+
+def _hub_id_or_path(value: str, info: ValidationInfo) -> str:
+    path = _beside_config(value, info)
+    return path if os.path.exists(path) or value.startswith((".", "/", "~")) else value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
+Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
+Share = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1)]
+Name = Annotated[str, AfterValidator(_name)]
+Place = Annotated[str, AfterValidator(_place)]  # an absolute path or an s3:// URI, once validated
+HubIdOrPath = Annotated[str, Field(min_length=1), AfterValidator(_hub_id_or_path)]  # a path is absolute once validated

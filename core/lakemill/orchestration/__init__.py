@@ -1,0 +1,1 @@
+"""Renderings of the stage graph for orchestrators."""

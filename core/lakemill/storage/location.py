@@ -1,0 +1,85 @@
+"""What lakemill needs of a file system."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    uri: str
+    size: int
+    modified: float  # seconds since the epoch
+    version: str  # changes when the content may have: an ETag, or the size and modification time
+
+
+@dataclass(frozen=True)
+class Location(ABC):
+    """A file or a folder, which need not exist. It holds no connection, so it can travel to another process.
+
+    Reading what is not there raises FileNotFoundError. Folders come into being when a file is written in them.
+    """
+
+    uri: str  # an absolute path, or s3://bucket/key
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, uri=f"{self.uri.rstrip('/')}/{name}")
+
+    def __str__(self) -> str:
+        return self.uri
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+    @property
+    def is_local(self) -> bool:
+        return self.uri.startswith("/")
+
+    def read_json(self) -> Any:
+        return json.loads(self.read_bytes())
+
+    def write_json(self, value: Any) -> None:
+        self.write_bytes(json.dumps(value, indent=1).encode())
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def open(self) -> BinaryIO:
+        """Open for reading, seekable."""
+
+    @abstractmethod
+    def read_bytes(self) -> bytes: ...
+
+    @abstractmethod
+    def write_bytes(self, data: bytes) -> None:
+        """Write durably and atomically: a reader sees the old content or the new."""
+
+    @abstractmethod
+    def swap(self, expected: bytes | None, data: bytes) -> bool:
+        """Write only if the file now holds `expected` (None: is absent). Of several racing writers, one wins."""
+
+    @abstractmethod
+    def children(self) -> list[Self]:
+        """The files and folders directly inside, sorted; none if this is not a folder."""
+
+    @abstractmethod
+    def walk(self) -> Iterator[FileInfo]:
+        """Every file at or below this location. Opens none of them."""
+
+    @abstractmethod
+    def delete(self) -> None:
+        """Remove this file, or this folder with all in it. Absence is no error."""
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[Path]:
+        """A local folder whose files are durably in this folder once the block ends without an error."""
+
+    @abstractmethod
+    def fetch(self) -> Path:
+        """This file or folder on the local disk, to be read only. Remote files are cached by their content."""

@@ -1,0 +1,1 @@
+"""Ingestion, curation and tokenizing. Every module here is internal."""

@@ -1,0 +1,1 @@
+"""Evaluation, the registry and interpretability. `lakemill_serving.interpret` is public; the rest is internal."""

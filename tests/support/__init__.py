@@ -1,0 +1,1 @@
+"""Fixtures and services shared by the tests."""
