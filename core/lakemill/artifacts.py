@@ -71,6 +71,23 @@ class Trained(Record):
     held_out_files: list[str] = []  # as in Curated, for `indexed` sources, which never pass through curation
 
 
+class Sample(Record):
+    prompt: str
+    text: str
+
+
+class Evaluated(Record):
+    """The result of `evaluate`."""
+
+    bits_per_byte: float
+    by_source: dict[str, float]
+    loss: float  # nats a token
+    documents: int
+    bytes: int
+    samples: list[Sample]
+    head_scores: dict[str, float] = {}
+
+
 class Champion(Record):
     """The champion as `prepare` found it."""
 
@@ -79,3 +96,4 @@ class Champion(Record):
     model_id: str  # the content id of its `train` result
     export: str
     data: Tokenized
+    fixed_inputs: dict[str, Any] = {}  # see lakemill.retraining.fixed_inputs

@@ -23,6 +23,10 @@ LIFETIME_SECONDS = 120.0
 _FREE = b"null"
 
 
+class LeaseTaken(LakemillError):
+    pass
+
+
 @dataclass(frozen=True)
 class Holder:
     purpose: str
@@ -60,7 +64,7 @@ class Lease:
                 if self._file.swap(stored, self._claim()):
                     break
             elif not self._wait:
-                raise LakemillError(f"Cannot start {self._me.purpose} during {other.purpose}. Try again when it ends.")
+                raise LeaseTaken(f"Cannot start {self._me.purpose} during {other.purpose}. Try again when it ends.")
             elif not announced:
                 log.info("Waiting for %s (process %d on %s).", other.purpose, other.pid, other.machine.split()[0])
                 announced = True

@@ -59,3 +59,7 @@ def scrub(text: str) -> str:
 
 def _hide_in_uris(text: str) -> str:
     return _SECRET_IN_URI.sub(lambda match: (match[1] or match[3]) + HIDDEN, text)
+
+
+def without_login(url: str) -> str:
+    return re.sub(r"://[^/]*@", "://", url)

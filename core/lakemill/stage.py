@@ -30,6 +30,7 @@ class Outcome(Record):
     details: dict[str, Any] = {}  # for later stages only
     content_id: str = ""  # equal ids promise equal content; a cached stage that gives none gets its `work_id`
     idle: bool = False  # there was nothing to do
+    reused: bool = False  # a stage without a fingerprint found its result already in place
     summary: str = ""  # one line for people
 
     @classmethod

@@ -3,9 +3,10 @@
 from typing import Annotated, Literal
 
 from croniter import croniter
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidationInfo
 
-from lakemill.config.section import Count, Positive, Section, Share, Whole
+from lakemill.config.section import Count, Positive, Section, Share, Whole, beside_config
+from lakemill.graph import STAGES
 
 ON_NEW_DATA = "on_new_data"
 
@@ -30,6 +31,21 @@ def _web_address(value: str) -> str:
     return value
 
 
+def _tracking_uri(value: str, info: ValidationInfo) -> str:
+    if value.startswith("sqlite:///"):
+        return f"sqlite:///{beside_config(value.removeprefix('sqlite:///'), info)}"
+    if value.startswith("file:") or not ("://" in value or value.startswith(("databricks", "arn:"))):
+        raise ValueError("should be a server or a database, such as http://mlflow:5000 or sqlite:///mlflow.db")
+    return value
+
+
+def _stage_name(value: str) -> str:
+    names = [stage.name for stage in STAGES]
+    if value not in names:
+        raise ValueError(f"should be one of the stages: {', '.join(names)}")
+    return value
+
+
 WebAddress = Annotated[str, AfterValidator(_web_address)]
 
 
@@ -43,7 +59,8 @@ class Retrain(Section):
 
 class Evaluate(Section):
     max_megabytes_per_source: Positive = 2.0
-    prompts: list[str] = []
+    prompts: list[str] = ["The", "In the", "This is"]
+    head_scores: bool = False
 
 
 class Gate(Section):
@@ -52,7 +69,7 @@ class Gate(Section):
 
 
 class Mlflow(Section):
-    tracking_uri: str | None = None
+    tracking_uri: Annotated[str, AfterValidator(_tracking_uri)] | None = None
     ui_url: WebAddress | None = None
 
 
@@ -61,7 +78,7 @@ class Airflow(Section):
     username: str | None = None
     password: str | None = None
     failure_webhook: WebAddress | None = None
-    timeout_hours: dict[str, Positive] = {}
+    timeout_hours: dict[Annotated[str, AfterValidator(_stage_name)], Positive] = {}
 
 
 class Keep(Section):

@@ -28,7 +28,7 @@ def _name(value: str) -> str:
     return value
 
 
-def _beside_config(value: str, info: ValidationInfo) -> str:
+def beside_config(value: str, info: ValidationInfo) -> str:
     folder = (info.context or {}).get("folder", Path.cwd())
     return os.path.abspath(folder / os.path.expanduser(value))
 
@@ -40,11 +40,11 @@ def _place(value: str, info: ValidationInfo) -> str:
         return value.rstrip("/")
     if re.match(r"\w+://", value):
         raise ValueError("should be a local path or s3://bucket/prefix")
-    return _beside_config(value, info)
+    return beside_config(value, info)
 
 
 def _hub_id_or_path(value: str, info: ValidationInfo) -> str:
-    path = _beside_config(value, info)
+    path = beside_config(value, info)
     return path if os.path.exists(path) or value.startswith((".", "/", "~")) else value
 
 

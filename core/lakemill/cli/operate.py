@@ -1,0 +1,146 @@
+"""Commands for day-to-day operation."""
+
+import sys
+from functools import reduce
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lakemill.cli.options import (
+    DEFAULT_CONFIG,
+    ConfigOption,
+    JsonOption,
+    SetOption,
+    open_home,
+    print_json,
+    stdout_to_stderr,
+)
+from lakemill.errors import UsageError
+from lakemill.progress import console
+
+if TYPE_CHECKING:
+    from lakemill.home import Home
+    from lakemill.orchestration.airflow_api import Login
+    from lakemill.orchestration.local_stack import Addresses
+
+PortOption = Annotated[int, typer.Option(min=1, max=65535, metavar="N")]
+
+
+def up(
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+    airflow_port: PortOption = 8080,
+    mlflow_port: PortOption = 5000,
+    as_json: JsonOption = False,
+) -> None:
+    """Run Airflow and the MLflow UI on loopback, until Ctrl-C."""
+    import signal
+
+    from lakemill.orchestration.local_stack import serve
+
+    def announce(addresses: "Addresses") -> None:
+        login = addresses.airflow
+        if as_json:
+            urls = {"airflow_url": login.url, "mlflow_url": addresses.mlflow_url}
+            print_json(urls | {"username": login.username, "password": login.password})
+        else:
+            print(f"Airflow  {login.url}  user {login.username}, password {login.password}")
+            print(f"MLflow   {addresses.mlflow_url}\nLogs     {addresses.logs}")
+            print("Start a run in Airflow or with `lakemill trigger --wait`. Ctrl-C stops everything.")
+        sys.stdout.flush()
+
+    home = open_home(config, overrides, create=True)
+    console.print("Starting Airflow and MLflow, which takes about a minute.")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
+    try:
+        serve(home, config, overrides or [], airflow_port, mlflow_port, announce)
+    except KeyboardInterrupt:
+        console.print("Stopped.")
+
+
+def trigger(
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the run, and end with its result.")] = False,
+    force: Annotated[str | None, typer.Option(metavar="STAGE", help="Ignore this stage's cache.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Start a run of NAME_retrain through Airflow's REST API. --set fills in the trigger form."""
+    from lakemill.cli.reports import print_closing_summary
+    from lakemill.orchestration.airflow_api import AirflowApi
+    from lakemill.runs import Run
+
+    home = open_home(config, overrides)
+    conf = _form_values(home, overrides or [], force)
+    api, dag_id = AirflowApi(_login(home)), f"{home.config.name}_retrain"
+    run_id = api.trigger(dag_id, conf)
+    value = {"run_id": run_id, "dag_id": dag_id, "url": api.run_url(dag_id, run_id), "status": "queued"}
+    if not wait:
+        print_json(value) if as_json else print(f"Started {run_id}: {value['url']}")
+        return
+
+    console.print(f"Started {run_id}: {value['url']}")
+    succeeded = api.wait(dag_id, run_id) == "success"
+    try:
+        result = Run.open(home, run_id).result()
+    except UsageError:  # a remote Airflow's `home` need not be visible from here
+        result = None
+    value |= {"status": "succeeded"} | (result.model_dump(mode="json") if result else {})
+    if as_json:
+        print_json(value if succeeded else value | {"status": "failed"})
+    elif succeeded:
+        print_closing_summary(result, config) if result else print(f"Run {run_id}: succeeded")
+    if not succeeded:
+        console.print(f"Error: {(result and result.error) or 'The run failed.'}\nSee {value['url']}", style="red")
+        raise typer.Exit(1)
+
+
+def _form_values(home: "Home", overrides: list[str], force: str | None) -> dict[str, Any]:
+    from lakemill.orchestration.trigger_form import FORCE, prepare_arguments
+
+    keys = [override.partition("=")[0] for override in overrides]
+    # These say which Airflow and which pipeline, and so stay here.
+    keys = [key for key in keys if key.partition(".")[0] not in ("airflow", "name", "home", "s3")]
+    values: dict[str, Any] = dict.fromkeys(keys) | ({FORCE: force} if force else {})
+    prepare_arguments(values)
+    return values | {key: reduce(getattr, key.split("."), home.config) for key in keys}
+
+
+def _login(home: "Home") -> "Login":
+    from lakemill.orchestration.airflow_api import Login
+    from lakemill.orchestration.local_stack import local_login
+
+    remote = home.config.airflow
+    if remote.url:
+        if not remote.username or not remote.password:
+            raise UsageError("airflow.url needs airflow.username and airflow.password. Use ${VAR} for the password.")
+        return Login(remote.url, remote.username, remote.password)
+    if login := local_login(home):
+        return login
+    raise UsageError(f"No Airflow is ready for {home.config.name}. Start one with `lakemill up`, or set airflow.url.")
+
+
+def gc(
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say how much would go.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Free the checkpoints, shards and snapshots that no kept model or live run needs."""
+    from rich.filesize import decimal
+
+    from lakemill.collection import collect
+
+    with stdout_to_stderr():
+        freed = collect(open_home(config, overrides), dry_run)
+    sizes = {"shards": freed.shards, "training": freed.training, "tables": freed.tables, "runs": freed.runs}
+    if as_json:
+        totals = {"dry_run": dry_run, "freed_bytes": sum(sizes.values()), "by_kind": sizes}
+        print_json(totals | {"kept_versions": freed.kept_versions, "busy_stages": freed.busy_stages})
+        return
+    parts = ", ".join(f"{name} {decimal(size)}" for name, size in sizes.items())
+    print(f"{'Would free' if dry_run else 'Freed'} {decimal(sum(sizes.values()))}: {parts}.")
+    if freed.kept_versions:
+        print(f"Kept whole: version {', '.join(map(str, freed.kept_versions))}. Older versions still load from MLflow.")
+    if freed.busy_stages:
+        print(f"Running now, so left alone: {', '.join(freed.busy_stages)}.")

@@ -1,0 +1,116 @@
+"""Commands that run a pipeline and show its runs."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lakemill.cli.options import (
+    DEFAULT_CONFIG,
+    ConfigOption,
+    JsonOption,
+    SetOption,
+    open_home,
+    print_json,
+    stdout_to_stderr,
+)
+from lakemill.errors import LakemillError, UsageError
+from lakemill.graph import stage_named
+from lakemill.progress import console
+
+if TYPE_CHECKING:
+    from lakemill.runs import RunResult
+
+UntilOption = Annotated[str | None, typer.Option(metavar="STAGE", help="End the run with this stage.")]
+ForceOption = Annotated[list[str] | None, typer.Option(metavar="STAGE", help="Ignore this stage's cache. Repeatable.")]
+_RECENT_RUNS = 20
+
+
+def run(
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+    until: UntilOption = None,
+    force: ForceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run the pipeline here. Finished work is reused."""
+    from lakemill.cli.reports import print_closing_summary
+
+    result = run_pipeline(config, overrides, until, force, as_json)
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+    else:
+        print_closing_summary(result, config)
+
+
+def run_pipeline(
+    config: Path, overrides: list[str] | None, until: str | None, force: list[str] | None, as_json: bool
+) -> "RunResult":
+    """Ends the command if the run fails."""
+    from lakemill.config.loading import load_config
+    from lakemill.engine import begin_run
+    from lakemill.runner import run_stages
+    from lakemill.runs import new_run_id
+
+    with stdout_to_stderr():
+        result, error = run_stages(begin_run(load_config(config, overrides or ()), new_run_id(), until, force or ()))
+    if error:
+        failed = next(name for name, stage in result.stages.items() if stage.status == "failed")
+        console.print(f"Error in {failed}: {error}", style="red")
+        if as_json:
+            print_json(result.model_dump(mode="json"))
+        raise typer.Exit(error.exit_status)
+    return result
+
+
+def stage(
+    name: Annotated[str, typer.Argument(help="The stage. `prepare` begins a run, and pins the config for the rest.")],
+    run_id: Annotated[str, typer.Option(metavar="ID", help="Any text that names the run.")],
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+    until: UntilOption = None,
+    force: ForceOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run one stage of a run, as an orchestrator does."""
+    from lakemill.config.loading import load_config
+    from lakemill.engine import begin_run, rejoin_run, run_stage
+    from lakemill.runs import StageResult
+
+    chosen, settings = stage_named(name), load_config(config, overrides or ())
+    if chosen.after and (until or force):
+        raise UsageError("--until and --force are settled when a run begins. Give them to the stage `prepare`.")
+    with stdout_to_stderr():
+        current = rejoin_run(settings, run_id) if chosen.after else begin_run(settings, run_id, until, force or ())
+        record = run_stage(current, chosen)
+    if as_json:
+        print_json({"run_id": run_id, "stage": name} | StageResult.of(record).model_dump(mode="json"))
+
+
+def status(
+    run_id: Annotated[str | None, typer.Argument(help="Show this run's stages.")] = None,
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show recent runs and Kafka lag, or one run's stages."""
+    from lakemill import extras
+    from lakemill.cli.reports import print_run, print_runs
+    from lakemill.runs import Run
+
+    home = open_home(config, overrides)
+    if run_id is not None:
+        result = Run.open(home, run_id).result()
+        print_json(result.model_dump(mode="json")) if as_json else print_run(result)
+        return
+    results = [stored.result() for stored in Run.newest_first(home)[:_RECENT_RUNS]]
+    lag: dict[str, int] = {}
+    if any(source.kafka for source in home.config.sources):
+        try:
+            lag = extras.load("lakemill_etl.health").lag(home)
+        except LakemillError as error:
+            console.print(f"Warning: Kafka lag is unknown. {error}", style="yellow")
+    if as_json:
+        print_json({"runs": [result.model_dump(mode="json") for result in results], "kafka_lag": lag})
+    else:
+        print_runs(results, lag)

@@ -1,0 +1,98 @@
+"""Results as people read them: tables and summaries on standard output."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lakemill.cli.options import DEFAULT_CONFIG
+
+if TYPE_CHECKING:
+    from lakemill.runs import RunResult
+
+_COLOURS = {"succeeded": "green", "ran": "green", "ok": "green", "failed": "red", "running": "cyan"}
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, show_header=header is not None, pad_edge=False)
+    cells = [[Text(str(cell), style=_COLOURS.get(str(cell), "")) for cell in row] for row in rows]
+    titles = header or [""] * len(cells[0])
+    for position, title in enumerate(titles, start=1):
+        table.add_column(title, no_wrap=position < len(titles), overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    console = Console()
+    if console.is_terminal:
+        console.print(table)
+        return
+    console.width = 10_000  # a pipe gets each row on one line
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_run(result: "RunResult") -> None:
+    print(f"Run {result.run_id}: {result.status}, started {result.started:%Y-%m-%d %H:%M:%S} UTC")
+    rows = ((name, stage.status, f"{stage.seconds:.1f}", stage.summary) for name, stage in result.stages.items())
+    print_table(("stage", "status", "seconds", "result"), rows)
+
+
+def print_runs(results: Sequence["RunResult"], lag: Mapping[str, int]) -> None:
+    if results:
+        rows = ((r.run_id, f"{r.started:%Y-%m-%d %H:%M}", r.status, _gist(r)) for r in results)
+        print_table(("run", "started (UTC)", "status", "result"), rows)
+    else:
+        print("No runs yet. Start one with: lakemill run")
+    for source, behind in lag.items():
+        print(f"Kafka lag of {source}: {behind:,} offsets")
+
+
+def _gist(result: "RunResult") -> str:
+    said = [
+        (name, stage.summary) for name, stage in result.stages.items() if stage.summary or stage.status == "running"
+    ]
+    return ": ".join(filter(None, said[-1])).partition("\n")[0] if said else ""
+
+
+def print_closing_summary(result: "RunResult", config: Path) -> None:
+    seconds = sum(stage.seconds for stage in result.stages.values())
+    print(f"\nRun {result.run_id}: {result.status} in {seconds:.0f} s")
+    if facts := _facts(result):
+        print_table(None, [(f"  {name}", value) for name, value in facts.items()])
+    flag = "" if config == DEFAULT_CONFIG else f" -c {shlex.quote(str(config))}"
+    steps = [(f"status {result.run_id}", "each stage's result")]
+    if result.stages["promote"].outputs.get("champion"):
+        steps = [
+            ('generate "The"', "text from the champion"),
+            ("models list", "the versions"),
+            ("up", "Airflow and the MLflow UI"),
+        ]
+    print("\nNext:")
+    print_table(None, [(f"  lakemill {command}{flag}", f"# {gives}") for command, gives in steps])
+
+
+def _facts(result: "RunResult") -> dict[str, str]:
+    outputs = {name: stage.outputs for name, stage in result.stages.items()}
+    facts = {}
+    if curate := outputs["curate"]:
+        facts["documents"] = f"{curate['kept']:,} kept of {curate['input']:,}"
+    if rejected := sum(outputs[name].get("rejected", 0) for name in ("ingest_lake", "ingest_stream")):
+        facts["rejected"] = f"{rejected:,} rows; `lakemill data dump rejects` lists them"
+    if shards := outputs["tokenize"].get("shards"):
+        tokens = [sum(s["tokens"] for s in shards if s["split"] == split) for split in ("train", "validation")]
+        facts["tokens"] = f"{tokens[0]:,} for training, {tokens[1]:,} held out"
+    if "loss" in (train := outputs["train"]):
+        facts["loss"] = f"{train['loss']:.3f} after {train['steps']:,} steps"
+    elif train:
+        facts["not trained"] = train["reason"]
+    if "loss" in (evaluate := outputs["evaluate"]):
+        facts["held out"] = f"loss {evaluate['loss']:.3f}, {evaluate['bits_per_byte']:.3f} bits per byte"
+    if "version" in (register := outputs["register"]):
+        facts["version"] = f"{register['version']} of {register['model']}, in {register['tracking_uri']}"
+    if champion := outputs["promote"].get("champion"):
+        facts["champion"] = f"version {champion}. {result.stages['promote'].summary}"
+    return facts

@@ -1,0 +1,65 @@
+"""Commands for getting started."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lakemill.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, SetOption, print_json, stdout_to_stderr
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write lakemill.yaml.")],
+    lake: Annotated[str | None, typer.Option(metavar="PATH", help="Your text: a folder, glob or s3:// URI.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a short, commented lakemill.yaml."""
+    import shlex
+
+    from lakemill.starter import write_starter_config
+
+    file = write_starter_config(folder, lake)
+    if as_json:
+        print_json({"config": str(file.absolute())})
+    else:
+        first = "" if lake else f"put text files in {folder / 'lake'}, then "
+        print(f"Wrote {file}. Next, {first}run: lakemill run -c {shlex.quote(str(file))}")
+
+
+def demo(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to put it.")] = Path("lakemill-demo"),
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Train and register a small model on Python's own documentation."""
+    from lakemill.cli.models import generate
+    from lakemill.cli.pipeline import run_pipeline
+    from lakemill.cli.reports import print_closing_summary
+    from lakemill.demo import PROMPT, write_demo
+
+    config = write_demo(folder)
+    result = run_pipeline(config, overrides, None, None, as_json)
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+        return
+    print(f'\nThe champion continues "{PROMPT}":\n')
+    generate(PROMPT, temperature=0.7, config=config, overrides=overrides)
+    print_closing_summary(result, config)
+
+
+def doctor(config: ConfigOption = DEFAULT_CONFIG, overrides: SetOption = None, as_json: JsonOption = False) -> None:
+    """Check Java, extras, storage, the catalog, brokers, MLflow and GPUs."""
+    from dataclasses import asdict
+
+    from lakemill.cli.reports import print_table
+    from lakemill.doctor import examine
+
+    with stdout_to_stderr():
+        findings = examine(None if config == DEFAULT_CONFIG and not config.exists() else config, overrides or [])
+    healthy = all(finding.status != "failed" for finding in findings)
+    if as_json:
+        print_json({"ok": healthy, "checks": [asdict(finding) for finding in findings]})
+    else:
+        print_table(("check", "status", "finding"), ((f.check, f.status, f.detail) for f in findings))
+    if not healthy:
+        raise typer.Exit(2 if any(f.check == "config" and f.status == "failed" for f in findings) else 1)

@@ -1,0 +1,155 @@
+"""A pipeline's registered model in MLflow: its versions, their tags and their aliases."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlparse
+
+from lakemill.errors import LakemillError, UsageError
+from lakemill.home import Home
+from lakemill.tracking.connection import Connection
+from lakemill.tracking.training_run import MODEL_ID_TAG
+
+CHAMPION, CHALLENGER = "champion", "challenger"
+WEIGHTS = "data/huggingface"  # where the Hugging Face folder lies inside a version's MLflow model
+_LONGEST_DESCRIPTION = 5000  # the width of MLflow's column
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    aliases: tuple[str, ...]
+    tags: Mapping[str, str]
+    created: datetime
+    source: str
+    mlflow_run_id: str | None
+
+    @property
+    def model_id(self) -> str | None:
+        return self.tags.get(MODEL_ID_TAG)
+
+    @property
+    def bits_per_byte(self) -> float | None:
+        return float(self.tags["bits_per_byte"]) if "bits_per_byte" in self.tags else None
+
+
+class Registry:
+    def __init__(self, home: Home) -> None:
+        self.home, self.name = home, home.config.name
+        self.connection = Connection(home)
+
+    def versions(self) -> list[Version]:
+        """Newest first."""
+        aliases = self._aliases()
+        if aliases is None:
+            return []
+        found, page = [], None
+        with self.connection.client() as client:
+            while page is None or page.token:
+                page = client.search_model_versions(f"name = '{self.name}'", page_token=page and page.token)
+                found += page
+        return sorted((_version(item, aliases) for item in found), key=lambda version: -version.number)
+
+    def by_alias(self, alias: str) -> Version | None:
+        aliases = self._aliases() or {}
+        if alias not in aliases:
+            return None
+        with self.connection.client() as client:
+            return _version(client.get_model_version(self.name, str(aliases[alias])), aliases)
+
+    def by_model_id(self, model_id: str) -> Version | None:
+        return next((version for version in self.versions() if version.model_id == model_id), None)
+
+    def resolve(self, ref: str) -> Version:
+        """The version that a number or an alias names."""
+        versions = self.versions()
+        for version in versions:
+            if ref in (str(version.number), f"v{version.number}", *version.aliases):
+                return version
+        if not versions:
+            raise UsageError(f"{self.name} has no registered model yet. Train one with: lakemill run")
+        aliases = sorted(alias for version in versions for alias in version.aliases)
+        known = ", ".join([*aliases, *(str(version.number) for version in versions[:10])])
+        raise UsageError(f'{self.name} has no version or alias "{ref}". It has: {known}.')
+
+    def add(self, source: str, mlflow_run_id: str, tags: Mapping[str, str], description: str) -> Version:
+        with self.connection.client() as client:
+            if self._aliases() is None:
+                about = f"Language models trained by the lakemill pipeline `{self.name}`. Load `@champion`."
+                client.create_registered_model(self.name, description=about)
+            added = client.create_model_version(
+                self.name, source, mlflow_run_id, tags=dict(tags), description=_shortened(description)
+            )
+        return _version(added, {})
+
+    def annotate(self, version: int, tags: Mapping[str, str], description: str | None = None) -> None:
+        with self.connection.client() as client:
+            if description is not None:
+                client.update_model_version(self.name, str(version), _shortened(description))
+            for key, value in tags.items():
+                client.set_model_version_tag(self.name, str(version), key, value)
+
+    def set_alias(self, alias: str, version: int | None) -> None:
+        with self.connection.client() as client:
+            if version is None:
+                client.delete_registered_model_alias(self.name, alias)
+            else:
+                client.set_registered_model_alias(self.name, alias, str(version))
+
+    @contextmanager
+    def weights(self, version: Version) -> Iterator[Path]:
+        """A version's Hugging Face folder on the local disk, for the length of the block."""
+        uri = f"{version.source}/{WEIGHTS}"
+        if uri.startswith(("file:", "/")):
+            yield self._checked(Path(unquote(urlparse(uri).path) if uri.startswith("file:") else uri), version)
+            return
+        with tempfile.TemporaryDirectory(prefix="lakemill-") as scratch:
+            with self.connection.client() as client:
+                folder = client.download_artifacts(version.mlflow_run_id or "", f"model/{WEIGHTS}", scratch)
+            yield self._checked(Path(folder), version)
+
+    def export(self, version: Version, folder: Path) -> None:
+        with self.weights(version) as weights:
+            shutil.copytree(weights, folder, dirs_exist_ok=True)
+
+    def _checked(self, folder: Path, version: Version) -> Path:
+        if not (folder / "config.json").exists():
+            raise LakemillError(
+                f"Version {version.number} of {self.name} has no Hugging Face folder at {version.source}/{WEIGHTS}. "
+                "Restore MLflow's artifacts, or use another version."
+            )
+        return folder
+
+    def _aliases(self) -> dict[str, int] | None:
+        """None if the model was never registered."""
+        if self.connection.is_unborn:
+            return None
+        with self.connection.client() as client:
+            found = client.search_registered_models(f"name = '{self.name}'")
+            if not found:
+                return None
+            aliases = client.get_registered_model(self.name).aliases
+        return {alias: int(number) for alias, number in aliases.items()}
+
+
+def _version(item: Any, aliases: Mapping[str, int]) -> Version:
+    number = int(item.version)
+    return Version(
+        number=number,
+        aliases=tuple(sorted(alias for alias, target in aliases.items() if target == number)),
+        tags=dict(item.tags),
+        created=datetime.fromtimestamp(item.creation_timestamp / 1000, UTC),
+        source=item.source,
+        mlflow_run_id=item.run_id,
+    )
+
+
+def _shortened(description: str) -> str:
+    ending = "\n\nThe rest is in the run's artifact `model_card.md`."
+    fits = len(description) <= _LONGEST_DESCRIPTION
+    return description if fits else description[: _LONGEST_DESCRIPTION - len(ending)].rpartition("\n")[0] + ending

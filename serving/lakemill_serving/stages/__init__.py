@@ -1,0 +1,1 @@
+"""The stages of the graph that judge and register a model."""
