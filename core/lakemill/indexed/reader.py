@@ -25,11 +25,12 @@ class IndexedDataset:
     def __init__(self, prefix: str | os.PathLike[str], *, mmap: bool = True) -> None:
         self.prefix = os.fspath(prefix)
         try:
-            index = parse(_mapped(f"{self.prefix}.idx") if mmap else np.fromfile(f"{self.prefix}.idx", np.uint8))
-            _check(index, os.path.getsize(f"{self.prefix}.bin"))
-            self._tokens = _mapped(f"{self.prefix}.bin").view(index.dtype) if mmap else None
+            idx_path, bin_path = self._path("idx"), self._path("bin")
+            index = parse(_mapped(idx_path) if mmap else np.fromfile(idx_path, np.uint8))
+            _check(index, os.path.getsize(bin_path))
+            self._tokens = _mapped(bin_path).view(index.dtype) if mmap else None
             if not mmap:
-                self._descriptor = os.open(f"{self.prefix}.bin", os.O_RDONLY)
+                self._descriptor = os.open(bin_path, os.O_RDONLY)
                 weakref.finalize(self, os.close, self._descriptor)
         except OSError as error:
             raise LakemillError(
@@ -43,6 +44,9 @@ class IndexedDataset:
         self._index = index
         self.dtype = index.dtype
         self.lengths = index.lengths
+
+    def _path(self, suffix: str) -> str:
+        return f"{self.prefix}.{suffix}"
 
     def __len__(self) -> int:
         return len(self.lengths)

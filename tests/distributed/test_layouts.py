@@ -1,0 +1,70 @@
+"""Every layout against one dense process, in float64, over several clipped steps."""
+
+from functools import cache
+from itertools import combinations
+
+import pytest
+
+from support import dense, layouts
+from support.ranks import on_ranks
+
+KINDS = ["tensor=2", "tensor=2 sequence", "context=2", "pipeline=2", "data=2"]
+KINDS += [f"data=2 zero={stage}" for stage in (1, 2, 3)]
+PAIRS = [f"{a} {b}" for a, b in combinations(KINDS, 2) if a.partition("=")[0] != b.partition("=")[0]]
+OTHERS = [
+    "",
+    "tensor=4",
+    "tensor=4 sequence",
+    "context=4",
+    "context=2 zero=1",
+    "context=2 zero=3",
+    "data=4 zero=1",
+    "pipeline=2 schedule=gpipe",
+    "pipeline=3",
+    "tensor=2 pipeline=2 data=2 sequence zero=1",
+]
+VARIANTS = {
+    "llama": (dense.tiny("llama"), layouts.settings()),
+    "gpt2": (dense.tiny("gpt2"), layouts.settings()),
+    "untied": (dense.tiny("llama", tied=False), layouts.settings()),
+    "recomputed": (dense.tiny("gpt2"), layouts.settings(recompute=True)),
+    "one micro-batch": (dense.tiny("gpt2"), layouts.settings(micro_batch=8)),
+    "two key-value heads": (dense.tiny("llama", kv_heads=2), layouts.settings()),
+    "odd rows": (dense.tiny("gpt2", positions=17, hidden=5), layouts.settings()),
+}
+CASES = [(family, text) for family in ("llama", "gpt2") for text in KINDS + PAIRS + OTHERS] + [
+    ("untied", "tensor=2 pipeline=2"),
+    ("untied", "data=2 zero=3"),
+    ("recomputed", "tensor=2 sequence context=2"),
+    ("recomputed", "pipeline=2 data=2 zero=3"),
+    ("one micro-batch", "pipeline=2"),
+    ("two key-value heads", "tensor=2 context=2"),
+    ("odd rows", "data=4 zero=1"),  # the last replica owns no row of a norm
+    ("odd rows", "data=4 zero=3"),
+    ("gpt2", "tensor=2 context=2 pipeline=2 sequence zero=2"),
+]
+
+
+def train_all(cases):
+    from lakemill_training.parallel import zero
+
+    zero.BUCKET_ELEMENTS = 3000  # several buckets, even in so small a model
+    return {(variant, text): layouts.train(*VARIANTS[variant], layouts.layout(text)) for variant, text in cases}
+
+
+@cache
+def results(world):
+    return on_ranks(world, train_all, [case for case in CASES if layouts.layout(case[1]).ranks == world])
+
+
+@cache
+def reference(variant):
+    return dense.train(*VARIANTS[variant])
+
+
+@pytest.mark.parametrize(("variant", "text"), CASES)
+def test_losses_norms_gradients_and_weights_equal_one_dense_process(variant, text):
+    model, train = VARIANTS[variant]
+    assert min(reference(variant)["norms"]) > 10 * train.grad_clip
+    ranks = [rank[variant, text] for rank in results(layouts.layout(text).ranks)]
+    layouts.assert_same_run(model, ranks, reference(variant), 1e-10)

@@ -1,0 +1,156 @@
+"""Checkpoints in storage.
+
+step-00000050/rank-00000.safetensors   each rank's boxes of the weights and of Adam's moments
+              metrics.jsonl            every step so far
+              manifest.json            each file's checksum and boxes; written last, which publishes the rest
+latest.json                            the last step that was published
+"""
+
+import logging
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import safe_open
+
+from lakemill.artifacts import Checkpoint, Record
+from lakemill.errors import LakemillError, UsageError
+from lakemill.hashing import digest, file_digest
+from lakemill.storage import Location
+from lakemill_training.boxes import Box
+
+log = logging.getLogger(__name__)
+
+METRICS = "metrics.jsonl"
+_MANIFEST = "manifest.json"
+
+
+class Damaged(LakemillError):
+    """A checkpoint is not what was written."""
+
+
+class StoredFile(Record):
+    name: str
+    digest: str
+    boxes: dict[str, Box]
+
+
+class Manifest(Record):
+    step: int
+    data_id: str  # DataPlan.content_id
+    files: list[StoredFile]
+
+
+class SavedState:
+    """One checkpoint. A file is verified before anything is read from it."""
+
+    def __init__(self, folder: Location, manifest: Manifest) -> None:
+        self._folder, self._files = folder, {file.name: file for file in manifest.files}
+        self._verified: dict[str, Path] = {}
+        self._opened: dict[str, Any] = {}
+        self._pieces: dict[str, list[tuple[str, Box]]] = defaultdict(list)
+        for file in manifest.files:
+            for name, box in file.boxes.items():
+                self._pieces[name].append((file.name, box))
+
+    def _path(self, name: str) -> Path:
+        if name not in self._verified:
+            try:
+                path = (self._folder / name).fetch()
+            except FileNotFoundError:
+                raise Damaged(f"{self._folder / name} is missing") from None
+            if file_digest(path) != self._files[name].digest:
+                raise Damaged(f"{self._folder / name} does not match its checksum")
+            self._verified[name] = path
+        return self._verified[name]
+
+    def verify(self) -> None:
+        for name in self._files:
+            self._path(name)
+
+    def metrics(self) -> bytes:
+        return self._path(METRICS).read_bytes()
+
+    def read(self, name: str, box: Box) -> np.ndarray:
+        """Put a box together from whichever saved boxes overlap it."""
+        parts = []
+        for file, saved in self._pieces[name]:
+            if shared := saved.overlap(box):
+                if file not in self._opened:
+                    self._opened[file] = safe_open(self._path(file), "numpy")
+                parts.append((shared, self._opened[file].get_slice(name)[shared.within(saved)]))
+        if sum(values.size for _, values in parts) != np.prod(box.shape):
+            raise LakemillError(f"{self._folder} holds another model: its {name} does not fit. Use --force train.")
+        whole = np.empty(box.shape, parts[0][1].dtype)
+        for shared, values in parts:
+            whole[shared.within(box)] = values
+        return whole
+
+
+class CheckpointStore:
+    def __init__(self, root: Location, data_id: str) -> None:
+        self.root, self._data_id = root, data_id
+
+    def folder(self, step: int) -> Location:
+        return self.root / f"step-{step:08d}"
+
+    def _steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d+)", child.name) for child in self.root.children())
+        return sorted(int(match[1]) for match in matches if match)
+
+    def published(self) -> list[Checkpoint]:
+        steps = [step for step in self._steps() if (self.folder(step) / _MANIFEST).exists()]
+        return [Checkpoint(step=step, uri=self.folder(step).uri) for step in steps]
+
+    def open(self, step: int) -> SavedState:
+        file = self.folder(step) / _MANIFEST
+        try:
+            stored = file.read_json()
+            manifest = Manifest.model_validate(stored)
+            whole = stored.pop("checksum") == digest(stored) and manifest.step == step
+        except FileNotFoundError:
+            raise Damaged(f"{file} is missing, so it was never finished") from None
+        except (ValueError, KeyError):
+            whole = False
+        if not whole:
+            raise Damaged(f"{file} does not match its checksum")
+        if manifest.data_id != self._data_id:
+            raise UsageError(
+                f"The checkpoint {self.folder(step)} was trained on other data, or in another order, than this run "
+                "would read. Restore that data, or start again from step 0 with --force train."
+            )
+        return SavedState(self.folder(step), manifest)
+
+    def newest_verified(self) -> int | None:
+        """The step to resume from. None only if no checkpoint was ever published."""
+        for step in reversed(self._steps()):
+            try:
+                self.open(step).verify()
+                return step
+            except Damaged as damage:
+                log.warning("Cannot resume from the checkpoint of step %d: %s.", step, damage)
+        if self.published() or (self.root / "latest.json").exists():
+            raise UsageError(
+                f"Every checkpoint in {self.root} is damaged or gone. "
+                "Restore one, or start again from step 0 with --force train."
+            )
+        return None
+
+    def publish(self, step: int, files: list[StoredFile]) -> None:
+        stored = Manifest(step=step, data_id=self._data_id, files=files).model_dump(mode="json")
+        (self.folder(step) / _MANIFEST).write_json(stored | {"checksum": digest(stored)})
+        (self.root / "latest.json").write_json({"step": step})
+        names = {_MANIFEST, *(file.name for file in files)}
+        for child in self.folder(step).children():
+            if child.name not in names:  # left by an attempt with more ranks
+                child.delete()
+
+    def prune(self, step: int, keep: int) -> None:
+        """Keep the newest published checkpoints up to `step`, and remove all else before it."""
+        kept = [checkpoint.step for checkpoint in self.published() if checkpoint.step <= step][-keep:]
+        for old in self._steps():
+            if old < step and old not in kept:
+                (self.folder(old) / _MANIFEST).delete()
+                self.folder(old).delete()

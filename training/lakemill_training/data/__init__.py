@@ -1,0 +1,1 @@
+"""Working out, before any rank starts, what a run will read."""

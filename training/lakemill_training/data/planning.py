@@ -1,0 +1,93 @@
+"""Gathering a run's shards into a data plan."""
+
+import hashlib
+import io
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from lakemill.artifacts import Shard, Tokenized
+from lakemill.errors import LakemillError
+from lakemill.indexed import IndexedDataset
+from lakemill.indexed.plan import DataPlan, Part
+from lakemill.stage import StageContext
+from lakemill_training.data import external
+from lakemill_training.data.content import open_verified
+from lakemill_training.data.mixture import mix
+
+
+def make_plan(context: StageContext, data: Tokenized, indexed: Mapping[str, str]) -> tuple[DataPlan, list[str]]:
+    """`indexed` has the content id of each such source. Also returns the files of their held-out text."""
+    config, home = context.config, context.home
+    new: dict[str, list[Part]] = defaultdict(list)
+    old: dict[str, list[Part]] = defaultdict(list)
+    validation: list[Part] = []
+    held_out_files = []
+
+    seen = _parent_documents(context)
+    for shard in sorted(data.shards, key=lambda shard: shard.content_id):  # paths must not affect the order
+        opened = open_verified(home, shard.prefix, shard.content_id, "Build it again with --force tokenize.")
+        everything = np.arange(len(opened.documents[0]))
+        if shard.split == "validation":
+            validation += _parts(context, opened, shard.content_id, everything)
+            continue
+        known = np.zeros(len(everything), bool) if seen is None else _among(_doc_ids(context, shard), seen)
+        new[shard.source] += _parts(context, opened, shard.content_id, everything[~known])
+        old[shard.source] += _parts(context, opened, shard.content_id, everything[known])
+
+    for source in config.sources:
+        if source.indexed:
+            content_id = indexed[source.name]
+            opened = open_verified(home, source.indexed, content_id, "Start a new run.")
+            parts = external.split(opened, source.name, data.vocab_size, config.curate.validation_fraction)
+            # Such a source has no record of its documents, so it is new or old as a whole.
+            had = context.parent is not None and source.name in context.parent.recipe.get("weights", {})
+            (old if had else new)[source.name] += _parts(context, opened, content_id, parts.train)
+            validation += _parts(context, opened, content_id, parts.held_out)
+            tokenizer, folder = home.locate(data.tokenizer), context.attempt / "held_out"
+            held_out_files.append(external.write_held_out(opened, source.name, parts, tokenizer, folder))
+
+    weights = {source.name: source.weight for source in config.sources}
+    unlisted = dict.fromkeys([*new, *old])  # the tables may hold a source that has left the config
+    return mix(new, old, unlisted | weights, config.retrain.replay, config.train, validation), held_out_files
+
+
+def _parts(context: StageContext, shard: IndexedDataset, content_id: str, chosen: np.ndarray) -> list[Part]:
+    """The chosen documents as one part, or as none if they hold no tokens."""
+    lengths = shard.documents[1]
+    part = Part(prefix=shard.prefix, content_id=content_id, tokens=int(lengths[chosen].sum()))
+    if not part.tokens:
+        return []
+    if len(chosen) == len(lengths):
+        return [part]
+    chosen = chosen.astype("<i8")
+    selection_id = hashlib.sha256(chosen.data).hexdigest()[:32]
+    np.save(buffer := io.BytesIO(), chosen)
+    file = context.work / "selections" / f"{selection_id}.npy"
+    file.write_bytes(buffer.getvalue())
+    return [part.model_copy(update={"selection": file.uri, "selection_id": selection_id})]
+
+
+def _doc_ids(context: StageContext, shard: Shard) -> np.ndarray:
+    try:
+        raw = context.home.locate(f"{shard.prefix}.ids").read_bytes()
+    except FileNotFoundError:
+        raw = b""
+    if len(raw) != 16 * shard.documents:
+        raise LakemillError(
+            f"{shard.prefix}.ids is missing or cut short, so new documents cannot be told from old ones. "
+            "Restore it, or set retrain.mode to scratch."
+        )
+    return np.frombuffer(raw, "S16")
+
+
+def _parent_documents(context: StageContext) -> np.ndarray | None:
+    """The sorted ids of the documents that the parent was given, if there are any."""
+    shards = context.parent.data.shards if context.parent else []
+    ids = [_doc_ids(context, shard) for shard in shards if shard.split == "train" and shard.documents]
+    return np.sort(np.concatenate(ids)) if ids else None
+
+
+def _among(ids: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return ordered[np.searchsorted(ordered, ids).clip(max=len(ordered) - 1)] == ids

@@ -1,0 +1,1 @@
+"""Hugging Face model folders, in and out, without `transformers`."""

@@ -1,0 +1,59 @@
+"""Writing a Hugging Face folder from a checkpoint. It needs no ranks, and holds one file's tensors at a time."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lakemill_training.architecture import Architecture
+from lakemill_training.boxes import Box, TensorSource
+from lakemill_training.disk import save_tensors
+from lakemill_training.huggingface.config import to_config, token_ids
+from lakemill_training.huggingface.names import Stored, stored_tensors
+from lakemill_training.huggingface.weights import INDEX, SINGLE
+
+FILE_BYTES = 4 << 30
+
+
+def export(weights: TensorSource, model: Architecture, tokenizer: Path, folder: Path) -> None:
+    """`tokenizer` is a folder, all of whose files go along."""
+    for file in tokenizer.iterdir():
+        if file.is_file() and not file.name.startswith("."):
+            shutil.copyfile(file, folder / file.name)
+
+    groups = _group(stored_tensors(model))
+    names = [f"model-{number + 1:05d}-of-{len(groups):05d}.safetensors" for number in range(len(groups))]
+    for name, group in zip(names if len(groups) > 1 else [SINGLE], groups, strict=True):
+        save_tensors({key: _assemble(weights, stored) for key, stored in group.items()}, folder / name)
+    if len(groups) > 1:
+        files = {key: name for name, group in zip(names, groups, strict=True) for key in group}
+        _write(folder / INDEX, {"metadata": {"total_size": 4 * model.parameters}, "weight_map": files})
+
+    end = model.eos_id[0] if isinstance(model.eos_id, list) else model.eos_id
+    _write(folder / "generation_config.json", token_ids(model) | {"pad_token_id": end})
+    _write(folder / "config.json", to_config(model))
+
+
+def _group(tensors: dict[str, Stored]) -> list[dict[str, Stored]]:
+    groups: list[dict[str, Stored]] = []
+    room = 0
+    for key, stored in tensors.items():
+        size = 4 * math.prod(stored.shape)
+        if size > room:
+            groups.append({})
+            room = FILE_BYTES
+        groups[-1][key] = stored
+        room -= size
+    return groups
+
+
+def _assemble(weights: TensorSource, stored: Stored) -> np.ndarray:
+    rows = np.concatenate([weights.read(name, Box.whole(shape)) for name, shape in stored.parts.items()])
+    return np.ascontiguousarray(rows.T if stored.transposed else rows, np.float32)
+
+
+def _write(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,35 @@
+"""Everything that the ranks need to know, as one JSON value, and what they report back."""
+
+from typing import Protocol
+
+from lakemill.artifacts import Record
+from lakemill.config.operations import S3
+from lakemill.config.training import Parallel, Train
+from lakemill.indexed.plan import DataPlan
+from lakemill.storage import Location, locate
+from lakemill_training.architecture import Architecture
+from lakemill_training.huggingface.origin import Origin
+
+
+class Job(Record):
+    model: Architecture
+    train: Train
+    parallel: Parallel
+    data: DataPlan
+    checkpoints: str
+    resume: int | None = None  # the step of a verified checkpoint
+    origin: Origin | None = None  # where the first weights come from, if they are not random
+    s3: S3 = S3()
+
+    def locate(self, uri: str) -> Location:
+        return locate(uri, self.s3)
+
+
+class Sink(Protocol):
+    """Rank 0 reports to one of these. `checkpoint` is called from another thread."""
+
+    def note(self, text: str) -> None: ...
+
+    def metrics(self, step: int, values: dict[str, float]) -> None: ...
+
+    def checkpoint(self, step: int, uri: str) -> None: ...

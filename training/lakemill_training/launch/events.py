@@ -1,0 +1,53 @@
+"""What ranks tell their launcher: marked lines of JSON on standard output, which any scheduler can carry."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+_MARK = "@lakemill "
+_LONGEST_TEXT = 2000  # a pipe keeps lines of up to 4,096 bytes whole
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: Literal["started", "note", "metrics", "checkpoint", "ended"]
+    rank: int
+    number: int = 0  # a process id, a step or an exit status, by kind
+    text: str = ""
+    values: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, line: str) -> "Event | None":
+        _, mark, rest = line.partition(_MARK)
+        try:
+            return cls(**json.loads(rest)) if mark else None
+        except (ValueError, TypeError):
+            return None
+
+
+class Reporter:
+    """A rank's Sink."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+
+    def _send(self, event: Event) -> None:
+        with suppress(BrokenPipeError):  # the launcher is gone, and this rank is about to follow
+            os.write(1, f"{_MARK}{json.dumps(asdict(event))}\n".encode())
+
+    def started(self) -> None:
+        self._send(Event("started", self._rank, os.getpid()))
+
+    def note(self, text: str) -> None:
+        self._send(Event("note", self._rank, text=text))
+
+    def metrics(self, step: int, values: dict[str, float]) -> None:
+        self._send(Event("metrics", self._rank, step, values=values))
+
+    def checkpoint(self, step: int, uri: str) -> None:
+        self._send(Event("checkpoint", self._rank, step, uri))
+
+    def ended(self, status: int, cause: str) -> None:
+        self._send(Event("ended", self._rank, status, cause[:_LONGEST_TEXT]))

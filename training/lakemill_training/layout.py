@@ -1,0 +1,110 @@
+"""Which rank does what, and which layouts can work. Plain arithmetic, so that it can be asked without torch."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lakemill.config.training import Parallel, Train
+from lakemill.errors import UsageError
+from lakemill_training.architecture import Architecture, divisors, nearest, nearest_multiples
+
+# Slowest first, as in Megatron-LM: the groups that talk most get adjacent ranks, and so share a node.
+AXES = ("pipeline", "data", "context", "tensor")
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in the layout and in the cluster."""
+
+    rank: int
+    node: int
+    gpu: int
+    pipeline: int
+    data: int
+    context: int
+    tensor: int
+
+
+def _grid(parallel: Parallel) -> np.ndarray:
+    return np.arange(parallel.ranks).reshape([getattr(parallel, axis) for axis in AXES])
+
+
+def rank_groups(parallel: Parallel, *axes: str) -> list[list[int]]:
+    """The sets of ranks that differ only along these axes."""
+    moved = np.moveaxis(_grid(parallel), [AXES.index(axis) for axis in axes], range(-len(axes), 0))
+    return moved.reshape(-1, math.prod(getattr(parallel, axis) for axis in axes)).tolist()
+
+
+def embedding_groups(parallel: Parallel) -> list[list[int]]:
+    """The first and last stage of each pipeline, which both hold a tied embedding."""
+    return [sorted({ranks[0], ranks[-1]}) for ranks in rank_groups(parallel, "pipeline")]
+
+
+def seats(parallel: Parallel, ranks_per_node: int) -> list[Seat]:
+    """Nodes fill in rank order, as torchrun numbers them."""
+    return [
+        Seat(int(rank), *divmod(int(rank), ranks_per_node), *place) for place, rank in np.ndenumerate(_grid(parallel))
+    ]
+
+
+def stage_layers(layers: int, stages: int, stage: int) -> range:
+    """Spare layers go to the stages before the last, latest first: the last also computes the logits, and the
+    earliest hold the most activations."""
+    share, spare = divmod(layers, stages)
+    sizes = [share + (stages - 1 - spare <= index < stages - 1) for index in range(stages)]
+    return range(sum(sizes[:stage]), sum(sizes[: stage + 1]))
+
+
+def check_batch(train: Train, parallel: Parallel) -> None:
+    """Refuse a layout that does not divide the batch or the sequence."""
+    batch, data, micro = train.global_batch, parallel.data, train.micro_batch
+    if batch % data:
+        raise UsageError(
+            f"parallel.data is {data}, which does not divide train.global_batch ({batch}). Use "
+            f"{nearest(data, divisors(batch))}, or set train.global_batch to {nearest_multiples(batch, data * micro)}."
+        )
+    if batch // data % micro:
+        each = f"train.global_batch ({batch})" if data == 1 else f"the {batch // data} sequences of each data rank"
+        raise UsageError(
+            f"train.micro_batch is {micro}, which does not divide {each}. Use {nearest(micro, divisors(batch // data))}"
+            f", or set train.global_batch to {nearest_multiples(batch, data * micro)}."
+        )
+    pieces = parallel.context * (parallel.tensor if parallel.sequence else 1)
+    if train.seq_len % pieces:
+        cutters = [f"parallel.context {parallel.context}"] if parallel.context > 1 else []
+        cutters += [f"parallel.sequence at parallel.tensor {parallel.tensor}"] if pieces > parallel.context else []
+        raise UsageError(
+            f"train.seq_len is {train.seq_len}, which cannot be cut into {pieces} equal parts for "
+            f"{' and '.join(cutters)}. Use {nearest_multiples(train.seq_len, pieces)}."
+        )
+
+
+def check_model(model: Architecture, train: Train, parallel: Parallel) -> None:
+    """Refuse a layout that does not divide the model."""
+    tensor = parallel.tensor
+    split = {"heads": model.heads, "key-value heads": model.kv_heads, "FFN channels": model.ffn_hidden}
+    for what, count in split.items():
+        if count % tensor:
+            raise UsageError(
+                f"parallel.tensor is {tensor}, but the model has {count} {what}. "
+                f"Use {nearest(tensor, divisors(math.gcd(*split.values())))}."
+            )
+    if (heads := model.heads // tensor) % parallel.context:
+        raise UsageError(
+            f"parallel.context is {parallel.context}, but the model has {heads} heads"
+            f"{' on each tensor rank' if tensor > 1 else ''}. "
+            f"Use {nearest(parallel.context, divisors(math.gcd(heads, train.seq_len)))}."
+        )
+    if parallel.pipeline > model.layers:
+        raise UsageError(
+            f"parallel.pipeline is {parallel.pipeline}, but the model has {model.layers} layers. "
+            f"Use {model.layers} or fewer."
+        )
+    if model.family == "gpt2" and train.seq_len > model.positions:
+        raise UsageError(
+            f"train.seq_len is {train.seq_len}, but the model has learned only {model.positions} positions. "
+            f"Use {model.positions} or less."
+        )
+    if model.family == "gpt2" and model.positions < tensor:
+        raise UsageError(f"train.seq_len is {train.seq_len}, less than parallel.tensor. Use {tensor} or more.")

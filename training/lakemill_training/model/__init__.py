@@ -1,0 +1,1 @@
+"""The Llama and GPT-2 families, as one rank sees them."""

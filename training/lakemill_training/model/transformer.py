@@ -1,0 +1,121 @@
+"""One pipeline stage of a decoder-only transformer. Activations are [sequence, batch, hidden]."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from lakemill_training.architecture import Architecture
+from lakemill_training.boxes import Box
+from lakemill_training.layout import stage_layers
+from lakemill_training.model.attention import Attention, Rotation, rotation
+from lakemill_training.parallel.collectives import reduce_from
+from lakemill_training.parallel.layers import ParallelFFN, SplitLayer, VocabParallelEmbedding
+from lakemill_training.parallel.loss import cross_entropy
+from lakemill_training.parallel.mesh import Mesh
+from lakemill_training.parallel.optimizer import Placement
+from lakemill_training.parallel.projection import project
+from lakemill_training.parallel.randomness import RandomTracker
+
+
+def _norm(model: Architecture, dtype: torch.dtype) -> nn.Module:
+    return (nn.LayerNorm if model.family == "gpt2" else nn.RMSNorm)(model.hidden, model.norm_eps, dtype=dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, model: Architecture, mesh: Mesh, layer: int, recompute: bool, **options: Any) -> None:
+        super().__init__()
+        gpt2 = model.family == "gpt2"
+        self._layer, self._recompute = layer, recompute
+        self.attention_norm = _norm(model, options["dtype"])
+        self.attention = Attention(model, mesh, bias=gpt2, **options)
+        self.ffn_norm = _norm(model, options["dtype"])
+        self.ffn = ParallelFFN(
+            model.hidden, model.ffn_hidden, activation="gelu_tanh" if gpt2 else "swiglu", bias=gpt2, **options
+        )
+
+    def forward(self, x: Tensor, rotary: Rotation | None, random: RandomTracker) -> Tensor:
+        if self._recompute and self.training:
+            return checkpoint(self._compute, x, rotary, random, use_reentrant=False, preserve_rng_state=False)
+        return self._compute(x, rotary, random)
+
+    def _compute(self, x: Tensor, rotary: Rotation | None, random: RandomTracker) -> Tensor:
+        x = x + random.dropout(self.attention(self.attention_norm(x), rotary), site=2 * self._layer + 1)
+        return x + random.dropout(self.ffn(self.ffn_norm(x)), site=2 * self._layer + 2)
+
+
+class Transformer(nn.Module):
+    """Parameters have the names of `Architecture.shapes` on every layout."""
+
+    def __init__(
+        self, model: Architecture, mesh: Mesh, *, sequence: bool, dropout: float, recompute: bool, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.architecture, self._mesh, self._sequence, self._dropout = model, mesh, sequence, dropout
+        tensor = mesh.tensor
+        options: dict[str, Any] = {
+            "world": tensor.size,
+            "rank": tensor.rank,
+            "group": tensor.handle,
+            "sequence": sequence,
+            "dtype": dtype,
+        }
+        if mesh.is_first_stage or (mesh.is_last_stage and model.tied):
+            self.embedding = VocabParallelEmbedding(model.vocab, model.hidden, **options)
+        if mesh.is_first_stage and model.family == "gpt2":
+            self.positions = VocabParallelEmbedding(model.positions, model.hidden, **options)
+        layers = stage_layers(model.layers, mesh.pipeline.size, mesh.pipeline.rank)
+        self.blocks = nn.ModuleDict({str(layer): Block(model, mesh, layer, recompute, **options) for layer in layers})
+        if mesh.is_last_stage:
+            self.norm = _norm(model, dtype)
+            if not model.tied:
+                self.head = VocabParallelEmbedding(model.vocab, model.hidden, **options)
+
+    def placements(self) -> list[Placement]:
+        boxes = {
+            f"{path}.{name}": box
+            for path, module in self.named_modules()
+            if isinstance(module, SplitLayer)
+            for name, box in module.boxes.items()
+        }
+        return [
+            Placement(
+                name,
+                boxes.get(name, Box.whole(parameter.shape)),
+                split=name in boxes,
+                partial=self._sequence and name not in boxes,
+                tied=self.architecture.tied and name == "embedding.weight",
+            )
+            for name, parameter in self.named_parameters()
+        ]
+
+    def forward(self, x: Tensor, targets: Tensor | None = None, keys: Tensor | None = None) -> Tensor:
+        """The first stage takes ids, [batch, sequence / context], and the others the previous stage's activations.
+
+        The last stage gives each sample's summed loss or, without targets, its part of the logits. Dropout needs the
+        samples' `keys`.
+        """
+        mesh, model = self._mesh, self.architecture
+        pieces, piece = (mesh.tensor.size, mesh.tensor.rank) if self._sequence else (1, 0)
+        length = x.shape[1] if mesh.is_first_stage else x.shape[0] * pieces
+        first = mesh.context.rank * length
+        positions = torch.arange(first, first + length, device=x.device)
+        random = RandomTracker(self._dropout if self.training else 0.0, keys, first + piece * length // pieces)
+
+        if mesh.is_first_stage:
+            x = self.embedding.partial(x.T)
+            if model.family == "gpt2":
+                x = x + self.positions.partial(positions).unsqueeze(1)
+            x = random.dropout(reduce_from(x, mesh.tensor, sequence=self._sequence), site=0)
+        rotary = rotation(model, positions, x.dtype) if model.family == "llama" else None
+        for block in self.blocks.values():
+            x = block(x, rotary, random)
+        if not mesh.is_last_stage:
+            return x
+
+        head = self.embedding if model.tied else self.head
+        (logits,) = project(self.norm(x), [(head.weight, None)], mesh.tensor, sequence=self._sequence)
+        if targets is None:
+            return logits.transpose(0, 1)
+        return cross_entropy(logits, targets.T, head.first, mesh.tensor).sum(0)

@@ -1,0 +1,124 @@
+"""Collectives with their gradients. Activations are [sequence, batch, ...], so a sequence shard is contiguous."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import Function
+
+from lakemill_training.parallel.mesh import Group
+
+# torch 2.13 renamed these two.
+all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def all_reduce_(tensor: Tensor, group: Group) -> Tensor:
+    """Sum in place."""
+    if group.size > 1:
+        dist.all_reduce(tensor, group=group.handle)
+    return tensor
+
+
+def start_all_gather(shard: Tensor, group: Group) -> tuple[Tensor, dist.Work]:
+    whole = shard.new_empty(shard.shape[0] * group.size, *shard.shape[1:])
+    return whole, all_gather_into(whole, shard.contiguous(), group=group.handle, async_op=True)
+
+
+def start_reduce_scatter(whole: Tensor, group: Group) -> tuple[Tensor, dist.Work]:
+    shard = whole.new_empty(whole.shape[0] // group.size, *whole.shape[1:])
+    return shard, reduce_scatter_into(shard, whole.contiguous(), group=group.handle, async_op=True)
+
+
+def all_gather(shard: Tensor, group: Group) -> Tensor:
+    """Join the ranks' tensors along the first dimension."""
+    if group.size == 1:
+        return shard
+    whole, work = start_all_gather(shard, group)
+    work.wait()
+    return whole
+
+
+class _CopyToModelParallel(Function):
+    """Identity forward, all-reduce backward: every rank used the input, so each holds part of its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return all_reduce_(grad.clone(memory_format=torch.contiguous_format), ctx.group), None
+
+
+class _ReduceFromModelParallel(Function):
+    """All-reduce forward, identity backward: each rank's partial sum counts once in the total."""
+
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, group: Group) -> Tensor:
+        return all_reduce_(partial.clone(memory_format=torch.contiguous_format), group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _ReduceScatterToSequenceParallel(Function):
+    """Reduce-scatter forward, all-gather backward: each rank keeps the total for its part of the sequence."""
+
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        shard, work = start_reduce_scatter(partial, group)
+        work.wait()
+        return shard
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return all_gather(grad, ctx.group), None
+
+
+class _AllToAll(Function):
+    """Sends block `i` of the first dimension to rank `i`. It is its own inverse, and so its own gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, blocks: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        blocks = blocks.contiguous()
+        received = torch.empty_like(blocks)
+        dist.all_to_all_single(received, blocks, group=group.handle)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(grad, ctx.group), None
+
+
+def copy_to(x: Tensor, group: Group) -> Tensor:
+    """Enter a tensor-parallel region."""
+    return x if group.size == 1 else _CopyToModelParallel.apply(x, group)
+
+
+def reduce_from(partial: Tensor, group: Group, *, sequence: bool = False) -> Tensor:
+    """Leave a tensor-parallel region."""
+    if group.size == 1:
+        return partial
+    if sequence and partial.shape[0] % group.size:
+        raise ValueError(f"A sequence of {partial.shape[0]} cannot be split among {group.size} ranks.")
+    return (_ReduceScatterToSequenceParallel if sequence else _ReduceFromModelParallel).apply(partial, group)
+
+
+def split_heads(x: Tensor, group: Group) -> Tensor:
+    """Ulysses: [sequence / ranks, batch, heads, width] to [sequence, batch, heads / ranks, width]."""
+    if group.size == 1:
+        return x
+    return _AllToAll.apply(x.unflatten(2, (group.size, -1)).movedim(2, 0), group).flatten(0, 1)
+
+
+def split_sequence(x: Tensor, group: Group) -> Tensor:
+    """The inverse of `split_heads`."""
+    if group.size == 1:
+        return x
+    return _AllToAll.apply(x.unflatten(0, (group.size, -1)), group).movedim(0, 2).flatten(2, 3)

@@ -1,0 +1,179 @@
+"""Tensor-parallel layers. Each holds its rank's part of a dense layer's parameters, as plain tensors.
+
+A new layer draws the dense layer's initial values and keeps its part, so ranks that share a seed hold the very layer
+that `torch.nn` would have built.
+"""
+
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lakemill_training.boxes import Box
+from lakemill_training.parallel.collectives import reduce_from
+from lakemill_training.parallel.mesh import Group
+from lakemill_training.parallel.projection import project
+
+
+class SplitLayer(nn.Module):
+    """With `sequence`, tensors outside the layer are split along their first dimension, and a parameter that is not
+    split gets only this rank's part of its gradient."""
+
+    weight: nn.Parameter
+
+    def __init__(self, world: int, rank: int, group: dist.ProcessGroup | None, sequence: bool) -> None:
+        super().__init__()
+        if not 0 <= rank < world:
+            raise ValueError(f"rank is {rank}, but with world={world} it must be from 0 to {world - 1}.")
+        if world > 1 and dist.is_initialized() and (world, rank) != (dist.get_world_size(group), dist.get_rank(group)):
+            raise ValueError(
+                f"world={world} and rank={rank}, but this is rank {dist.get_rank(group)} of "
+                f"{dist.get_world_size(group)} in its process group. Pass the right one as group=."
+            )
+        self.group, self.sequence = Group(world, rank, group), sequence
+        self.boxes: dict[str, Box] = {}  # where each split parameter lies in the dense one
+
+    def _keep(self, name: str, dense: Tensor | None, dim: int) -> nn.Parameter | None:
+        if dense is None:
+            return None
+        size, (world, rank) = dense.shape[dim], (self.group.size, self.group.rank)
+        box = self.boxes[name] = Box.whole(dense.shape).narrow(dim, rank * size // world, (rank + 1) * size // world)
+        return nn.Parameter(dense.detach()[box.slices].clone(memory_format=torch.contiguous_format))
+
+    def _require_even(self, name: str, size: int) -> None:
+        if size % self.group.size:
+            raise ValueError(f"{name} is {size}, which {self.group.size} ranks cannot split evenly.")
+
+
+class ColumnParallelLinear(SplitLayer):
+    """[..., d_in] to this rank's [..., d_out / world]. `weight` is [d_out / world, d_in]."""
+
+    def __init__(
+        self,
+        d_in: int,
+        d_out: int,
+        world: int,
+        rank: int,
+        *,
+        bias: bool = True,
+        group: dist.ProcessGroup | None = None,
+        sequence: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(world, rank, group, sequence)
+        self._require_even("d_out", d_out)
+        dense = nn.Linear(d_in, d_out, bias, dtype=dtype)
+        self.register_parameter("weight", self._keep("weight", dense.weight, 0))
+        self.bias = self._keep("bias", dense.bias, 0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return project_together(x, self)[0]
+
+
+def project_together(x: Tensor, *layers: ColumnParallelLinear) -> tuple[Tensor, ...]:
+    """Apply column layers of one group to one input, with the collectives of a single layer."""
+    parameters = [(layer.weight, layer.bias) for layer in layers]
+    return project(x, parameters, layers[0].group, sequence=layers[0].sequence)
+
+
+class RowParallelLinear(SplitLayer):
+    """This rank's [..., d_in / world] to [..., d_out]. `weight` is [d_out, d_in / world], and `bias` is whole."""
+
+    def __init__(
+        self,
+        d_in: int,
+        d_out: int,
+        world: int,
+        rank: int,
+        *,
+        bias: bool = True,
+        group: dist.ProcessGroup | None = None,
+        sequence: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(world, rank, group, sequence)
+        self._require_even("d_in", d_in)
+        dense = nn.Linear(d_in, d_out, bias, dtype=dtype)
+        self.register_parameter("weight", self._keep("weight", dense.weight, 1))
+        self.bias = dense.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        total = reduce_from(F.linear(x, self.weight), self.group, sequence=self.sequence)
+        return total if self.bias is None else total + self.bias
+
+
+class ParallelFFN(nn.Module):
+    """A column layer `up`, an activation and a row layer `down`: one collective forward, and one backward."""
+
+    def __init__(
+        self,
+        d_model: int,
+        d_ff: int,
+        world: int,
+        rank: int,
+        *,
+        activation: Literal["gelu", "gelu_tanh", "swiglu"] = "gelu",
+        bias: bool = True,
+        group: dist.ProcessGroup | None = None,
+        sequence: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if activation not in ("gelu", "gelu_tanh", "swiglu"):
+            raise ValueError(f'activation is {activation!r}. Use "gelu", "gelu_tanh" or "swiglu".')
+        self.activation = activation
+        self.up = ColumnParallelLinear(
+            d_model, d_ff, world, rank, bias=bias, group=group, sequence=sequence, dtype=dtype
+        )
+        self.down = RowParallelLinear(
+            d_ff, d_model, world, rank, bias=bias, group=group, sequence=sequence, dtype=dtype
+        )
+        if activation == "swiglu":
+            self.gate = ColumnParallelLinear(
+                d_model, d_ff, world, rank, bias=bias, group=group, sequence=sequence, dtype=dtype
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.activation == "swiglu":
+            gate, up = project_together(x, self.gate, self.up)
+            return self.down(F.silu(gate) * up)
+        return self.down(F.gelu(self.up(x), approximate="tanh" if self.activation == "gelu_tanh" else "none"))
+
+
+class VocabParallelEmbedding(SplitLayer):
+    """Ids [...] to [..., d_model]. Ranks hold runs of rows that differ by one at most, so there is no padding."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        d_model: int,
+        world: int,
+        rank: int,
+        *,
+        group: dist.ProcessGroup | None = None,
+        sequence: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(world, rank, group, sequence)
+        if vocab_size < world:
+            raise ValueError(f"vocab_size is {vocab_size}, which leaves some of the {world} ranks without a row.")
+        dense = torch.empty(vocab_size, d_model, dtype=dtype)
+        if not dense.is_meta:  # there, `normal_` takes seconds to import the compiler
+            dense.normal_()
+        self.register_parameter("weight", self._keep("weight", dense, 0))
+        self.first = self.boxes["weight"].start[0]
+
+    def partial(self, ids: Tensor) -> Tensor:
+        """The rows that this rank holds, and zeros for the other ids."""
+        if self.group.size == 1:
+            return F.embedding(ids, self.weight)
+        rows = ids - self.first
+        below, above = rows < 0, rows >= len(self.weight)
+        # The outermost ranks keep ids beyond the table, so that such an id fails as it would in a dense layer.
+        foreign = above if self.group.rank == 0 else below if self.group.rank == self.group.size - 1 else below | above
+        return F.embedding(rows.masked_fill(foreign, 0), self.weight).masked_fill_(foreign.unsqueeze(-1), 0)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return reduce_from(self.partial(ids), self.group, sequence=self.sequence)

@@ -1,0 +1,67 @@
+"""The process groups of one rank. They are passed as arguments: there is no global parallel state."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lakemill.config.training import Parallel
+from lakemill_training.layout import embedding_groups, rank_groups
+
+
+@dataclass(frozen=True)
+class Group:
+    """A group of one needs no process group, so a single process runs the same code without any."""
+
+    size: int = 1
+    rank: int = 0
+    handle: Any = None  # a ProcessGroup; None is the default group
+
+
+@dataclass(frozen=True)
+class Mesh:
+    device: torch.device
+    world: Group = Group()
+    tensor: Group = Group()
+    context: Group = Group()
+    data: Group = Group()
+    pipeline: Group = Group()
+    replicas: Group = Group()  # data and context together: ranks that hold the same weights and see other tokens
+    embedding: Group = Group()  # the first and the last stage
+
+    @classmethod
+    def build(cls, parallel: Parallel, device: torch.device) -> "Mesh":
+        """Every rank of the default group must call this."""
+        if parallel.ranks == 1:
+            return cls(device)
+        if dist.get_world_size() != parallel.ranks:
+            raise ValueError(f"The layout needs {parallel.ranks} ranks, and {dist.get_world_size()} were started.")
+        return cls(
+            device,
+            world=Group(parallel.ranks, dist.get_rank()),
+            tensor=_join(rank_groups(parallel, "tensor")),
+            context=_join(rank_groups(parallel, "context")),
+            data=_join(rank_groups(parallel, "data")),
+            pipeline=_join(rank_groups(parallel, "pipeline")),
+            replicas=_join(rank_groups(parallel, "data", "context")),
+            embedding=_join(embedding_groups(parallel)),
+        )
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.pipeline.rank == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pipeline.rank == self.pipeline.size - 1
+
+
+def _join(groups: list[list[int]]) -> Group:
+    mine = Group()
+    for ranks in groups:
+        if len(ranks) > 1:
+            handle = dist.new_group(ranks)  # members and others alike must call this, in the same order
+            if dist.get_rank() in ranks:
+                mine = Group(len(ranks), ranks.index(dist.get_rank()), handle)
+    return mine

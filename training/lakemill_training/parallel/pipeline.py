@@ -1,0 +1,61 @@
+"""Running a step's micro-batches through the stages, on torch's GPipe and 1F1B schedules."""
+
+import torch
+from torch import Tensor
+
+from lakemill.config.training import Parallel, Train
+from lakemill_training.model.transformer import Transformer
+from lakemill_training.parallel.mesh import Mesh
+
+
+class OneStage:
+    """Gradient accumulation: each micro-batch goes forward and backward before the next."""
+
+    def __init__(self, model: Transformer, train: Train) -> None:
+        self._model, self._micro_batch = model, train.micro_batch
+        self._scale = 1 / (train.global_batch * train.seq_len)
+
+    def run(self, inputs: Tensor, targets: Tensor, keys: Tensor) -> Tensor | None:
+        """Each sample's summed loss, on the last stage. In training mode, it also adds the mean loss's gradients."""
+        losses = []
+        for batch in zip(*(whole.split(self._micro_batch) for whole in (inputs, targets, keys)), strict=True):
+            loss = self._model(*batch)
+            if self._model.training:
+                self._objective(loss).backward()
+            losses.append(loss.detach())
+        return torch.cat(losses)
+
+    def _objective(self, losses: Tensor, _targets: Tensor | None = None) -> Tensor:
+        return losses.sum() * self._scale
+
+
+class Pipeline(OneStage):
+    def __init__(self, model: Transformer, train: Train, parallel: Parallel, mesh: Mesh, dtype: torch.dtype) -> None:
+        # Imported here because it takes over a second, which a run of one stage should not pay.
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+        super().__init__(model, train)
+        self._mesh = mesh
+        batch, length = train.micro_batch, train.seq_len // parallel.context
+        tokens = torch.empty(batch, length, dtype=torch.int64, device="meta")
+        hidden_shape = (length // (parallel.tensor if parallel.sequence else 1), batch, model.architecture.hidden)
+        hidden = torch.empty(hidden_shape, dtype=dtype, device="meta", requires_grad=True)
+        losses = torch.empty(batch, dtype=torch.promote_types(dtype, torch.float32), device="meta", requires_grad=True)
+        stage = PipelineStage(
+            model,
+            mesh.pipeline.rank,
+            mesh.pipeline.size,
+            mesh.device,
+            input_args=tokens if mesh.is_first_stage else hidden,
+            output_args=losses if mesh.is_last_stage else hidden,
+            group=mesh.pipeline.handle,
+        )
+        count = train.global_batch // parallel.data // batch
+        # With fewer micro-batches than stages, 1F1B never leaves its warm-up, which is GPipe.
+        schedule = Schedule1F1B if parallel.schedule == "1f1b" and count >= parallel.pipeline else ScheduleGPipe
+        self._schedule = schedule(stage, count, loss_fn=self._objective, scale_grads=False)
+
+    def run(self, inputs: Tensor, targets: Tensor, keys: Tensor) -> Tensor | None:
+        step = self._schedule.step if self._model.training else self._schedule.eval
+        losses = step(*([inputs] if self._mesh.is_first_stage else []), target=targets, targets=targets, keys=keys)
+        return None if losses is None else losses.detach()
