@@ -1,0 +1,93 @@
+"""Looking at data, and ingesting Kafka continuously."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable
+from enum import StrEnum
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+from lakemill import extras
+from lakemill.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, SetOption, open_home, print_json
+from lakemill.errors import UsageError
+
+app = typer.Typer(help="Look at files and tables.", no_args_is_help=True, rich_markup_mode=None)
+
+LimitOption = Annotated[int | None, typer.Option("--limit", min=0, metavar="N", help="Print at most this many rows.")]
+
+
+class TableName(StrEnum):
+    raw = "raw"
+    rejects = "rejects"
+    curated = "curated"
+    dropped = "dropped"
+
+
+@app.command()
+def preview(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A local file, or s3://bucket/key.")],
+    text_field: Annotated[str, typer.Option(metavar="F", help="The field with the text; a.b is b inside a.")] = "text",
+    id_field: Annotated[str | None, typer.Option(metavar="F", help="The field with the key. [default: id]")] = None,
+    format: Annotated[
+        str, typer.Option(metavar="NAME", help="auto, jsonl, json, csv, tsv, parquet, text, lines or html.")
+    ] = "auto",
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="Such as cp1251 or shift_jis.")] = "auto",
+    delimiter: Annotated[str, typer.Option(metavar="CHARACTER", help="For CSV.")] = "auto",
+    limit: LimitOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print, as JSON Lines, what ingestion would make of one file. Needs no config and no Spark."""
+    from pydantic import ValidationError
+
+    from lakemill.config.sources import Ingest, Source
+    from lakemill.storage import locate
+
+    settings = {"text_field": text_field, "id_field": id_field, "encoding": encoding, "delimiter": delimiter}
+    try:
+        source = Source.model_validate({"name": "preview", "path": "/", "format": format, **settings})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+        raise UsageError(f"--{str(problem['loc'][0]).replace('_', '-')} {message}.") from None
+    inspection = extras.load("lakemill_etl.inspection")
+    _print_rows(inspection.preview(locate(file), inspection.ReadOptions.of(source, Ingest())), limit, as_json)
+
+
+@app.command()
+def dump(
+    table: Annotated[TableName, typer.Argument(metavar="TABLE", help="raw, rejects, curated or dropped.")],
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+    limit: LimitOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a table as JSON Lines."""
+    home = open_home(config, overrides)
+    _print_rows(extras.load("lakemill_etl.inspection").dump(home, table.value), limit, as_json)
+
+
+def stream(config: ConfigOption = DEFAULT_CONFIG, overrides: SetOption = None, as_json: JsonOption = False) -> None:
+    """Ingest the Kafka sources continuously. SIGTERM or Ctrl-C commits what has been read, and stops."""
+    home = open_home(config, overrides, create=True)
+    counts = extras.load("lakemill_etl.streaming.service").stream(home)
+    if as_json:
+        print_json(counts)
+
+
+def _print_rows(rows: Iterable[dict[str, Any]], limit: int | None, as_one_list: bool) -> None:
+    output, count = sys.stdout.buffer, 0
+    try:
+        for count, row in enumerate(islice(rows, limit), 1):
+            line = json.dumps(row, ensure_ascii=False, default=lambda time: time.isoformat())
+            # Python's splitlines, among others, would take these for the end of the line.
+            line = line.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+            before = ("[" if count == 1 else ",") if as_one_list else ""
+            output.write(f"{before}{line}\n".encode())
+        if as_one_list:
+            output.write(b"]\n" if count else b"[]\n")
+        output.flush()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())

@@ -1,0 +1,1 @@
+"""Landing rows in the `raw` and `rejects` tables, each exactly once."""

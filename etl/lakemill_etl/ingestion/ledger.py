@@ -1,0 +1,108 @@
+"""Each source's ingestion progress. A property of `raw` points to it, so it commits together with the rows."""
+
+import gzip
+import uuid
+from collections.abc import Iterable
+from typing import Literal
+
+from pyiceberg.table import Table
+
+from lakemill.artifacts import Record
+from lakemill.hashing import digest
+from lakemill.leases import Lease
+from lakemill_etl.ingestion.outcome import Landed
+from lakemill_etl.tables.parts import Part
+from lakemill_etl.tables.store import Tables, retrying
+
+PREFIX = "lakemill.source."
+_GENERATION = "lakemill.generation"  # a property of `curated`: the one that new rows get
+
+
+class Input(Record):
+    """What one file, or one partition of a topic, has given."""
+
+    digest: str = ""  # changes when its accepted rows do
+    generation: int = 0  # that of its newest rows
+    accepted: int = 0
+    text_bytes: int = 0
+    version: str = ""  # files: of the file and of the settings that it was read with
+    has_field: bool = False  # files: its documents came from the text field
+    offset: int = 0  # partitions: the next one to read
+    last: tuple[int, str] | None = None  # partitions: the offset and fingerprint of the last message read
+
+
+class Ledger(Record):
+    kind: Literal["files", "kafka"] = "files"
+    place: str = ""  # the source's path, table or topic
+    reading: str = ""  # topics: a digest of the read settings
+    epoch: int = 1  # topics: one more each time the topic is recreated
+    inputs: dict[str, Input] = {}
+    holds: dict[str, list[str]] = {}  # files: the inputs that have rows in each table file
+    rejects: list[Part] = []  # what the `rejects` table is to hold for this source
+
+    @property
+    def accepted(self) -> int:
+        return sum(item.accepted for item in self.inputs.values())
+
+    @property
+    def content_id(self) -> str:
+        return digest({name: [item.digest, item.generation] for name, item in self.inputs.items() if item.accepted})
+
+
+def pointer(raw: Table | None, source: str) -> str | None:
+    return raw.properties.get(PREFIX + source) if raw else None
+
+
+def read_ledger(tables: Tables, raw: Table | None, source: str) -> Ledger:
+    if (uri := pointer(raw, source)) is None:
+        return Ledger()
+    return Ledger.model_validate_json(gzip.decompress(tables.home.locate(uri).read_bytes()))
+
+
+def writers_lease(tables: Tables) -> Lease:
+    """Held while committing to `raw` or `rejects`, and by `stream` while it has files that no table lists yet."""
+    return tables.home.lease("tables", "a change to the tables")
+
+
+def commit_source(
+    tables: Tables, raw: Table, source: str, ledger: Ledger, add: Iterable[Part], remove: Iterable[Part], writer: str
+) -> None:
+    file = tables.folder("raw") / "metadata" / f"ledger-{uuid.uuid4().hex}.json.gz"
+    file.write_bytes(gzip.compress(ledger.model_dump_json(exclude_defaults=True).encode(), 3))
+    tables.commit(raw, add, remove, {PREFIX + source: file.uri}, {"lakemill.writer": writer})
+
+
+def settle_rejects(tables: Tables, source: str) -> None:
+    """Make `rejects` hold what the ledger says. Two tables cannot commit together, so this follows every commit."""
+
+    def attempt() -> None:
+        rejects = tables.load("rejects")  # before the ledger, so that a newer settlement makes this one conflict
+        wanted = {part.uri: part for part in read_ledger(tables, tables.find("raw"), source).rejects}
+        held = {part.uri: part for part in tables.parts(rejects) if part.partition[0] == source}
+        if wanted.keys() != held.keys():
+            add = [part for uri, part in wanted.items() if uri not in held]
+            remove = [part for uri, part in held.items() if uri not in wanted]
+            tables.commit(rejects, add, remove, summary={"lakemill.writer": "rejects"})
+
+    retrying(attempt)
+
+
+def current_generation(tables: Tables) -> int:
+    curated = tables.find("curated")
+    return int(curated.properties.get(_GENERATION, 1)) if curated else 1
+
+
+def generation_after(curated: Table, seen: int) -> dict[str, str]:
+    """The property for a curation to set, given the newest generation that it read."""
+    return {_GENERATION: str(max(seen + 1, int(curated.properties.get(_GENERATION, 1))))}
+
+
+def landed(raw: Table, ledger: Ledger) -> Landed:
+    inputs = ledger.inputs.values()
+    return Landed(
+        content_id=ledger.content_id,
+        snapshot_id=raw.metadata.current_snapshot_id,
+        accepted=ledger.accepted,
+        text_bytes=sum(item.text_bytes for item in inputs),
+        generation=max((item.generation for item in inputs), default=0),
+    )

@@ -1,0 +1,109 @@
+"""Counting an ingestion's rows, judging its rejects, and what it tells curation."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from lakemill.artifacts import Record
+from lakemill.config import Config
+from lakemill.config.sources import Source
+from lakemill.errors import UsageError
+from lakemill.hashing import digest
+from lakemill.stage import Outcome
+from lakemill_etl.readers.rows import FOUND_BUT_UNUSABLE
+
+log = logging.getLogger(__name__)
+
+_AUTO_SHARE, _AUTO_TOLERATED = 0.25, 20
+_EXAMPLES_PER_REASON = 2
+
+
+@dataclass
+class Tally:
+    accepted: int = 0
+    reasons: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def rejected(self) -> int:
+        return self.reasons.total()
+
+    def reject(self, origin: str, reason: str, detail: str) -> None:
+        self.reasons[reason] += 1
+        if self.reasons[reason] <= _EXAMPLES_PER_REASON:
+            self.examples.setdefault(reason, []).append(f"{origin}: {detail}")
+
+    def add(self, other: "Tally") -> None:
+        self.accepted += other.accepted
+        self.reasons += other.reasons
+        for reason, examples in other.examples.items():
+            self.examples[reason] = [*self.examples.get(reason, []), *examples][:_EXAMPLES_PER_REASON]
+
+    def listing(self) -> str:
+        return "".join(
+            f"\n  {count:,} {reason}, such as {example}" if index == 0 else f"\n    and {example}"
+            for reason, count in self.reasons.most_common()
+            for index, example in enumerate(self.examples[reason])
+        )
+
+
+class Landed(Record):
+    """One source's rows in `raw`, as an ingest stage left them."""
+
+    content_id: str
+    snapshot_id: int | None
+    accepted: int
+    text_bytes: int
+    generation: int  # the newest among its rows
+    ends: dict[str, int] | None = None  # topics: each input's next offset, since `stream` may have added more rows
+    offsets: dict[str, int] | None = None  # topics: the same, by partition
+
+
+def check_field(config: Config, source: Source, tally: Tally, *, ever_found: bool) -> None:
+    """Refuse a text field that no record has, unless the records are strays among whole-file documents."""
+    ever_found = ever_found or any(tally.reasons[reason] for reason in FOUND_BUT_UNUSABLE)
+    if not ever_found and tally.reasons["missing_field"] >= max(tally.accepted, 1):
+        raise UsageError(
+            f'No row of source "{source.name}" has its text field. {tally.examples["missing_field"][0]}. '
+            f"Set sources[{config.sources.index(source)}].text_field."
+        )
+
+
+def check_share(config: Config, source: Source, tally: Tally, *, has_documents: bool) -> None:
+    limit = config.ingest.max_rejected_share
+    rejected = tally.rejected - tally.reasons["incomplete"]  # an upload in progress is no fault
+    share = rejected / max(rejected + tally.accepted, 1)
+    if limit == "auto":
+        over = share > _AUTO_SHARE and (rejected > _AUTO_TOLERATED or not has_documents)
+    else:
+        over = share > limit
+    if over:
+        raise UsageError(
+            f'{rejected:,} of {rejected + tally.accepted:,} new rows of source "{source.name}" ({share:.0%}) were '
+            f"rejected, so none were committed:{tally.listing()}\n"
+            "Fix the rows or the source's settings, or raise ingest.max_rejected_share to go on without them."
+        )
+
+
+def report_rejects(source: Source, tally: Tally) -> None:
+    if tally.rejected:
+        count = f"{tally.rejected:,} row{'s' * (tally.rejected > 1)}"
+        log.warning('Rejected %s of "%s" (see `lakemill data dump rejects`):%s', count, source.name, tally.listing())
+
+
+def outcome(tally: Tally, landed: dict[str, Landed], *, changed: bool, **more: Any) -> Outcome:
+    read = tally.accepted + tally.rejected
+    counts = {"read": read, "accepted": tally.accepted, "rejected": tally.rejected, "reasons": dict(tally.reasons)}
+    summary = f"{tally.accepted:,} rows accepted, {tally.rejected:,} rejected" if changed else "nothing new"
+    return Outcome(
+        outputs=counts | more,
+        details={"sources": {name: source.model_dump() for name, source in landed.items()}},
+        content_id=digest({name: source.content_id for name, source in landed.items()}),
+        idle=not changed,
+        summary=summary if landed else "no such source",
+    )
+
+
+def landed_in(result: Outcome) -> dict[str, Landed]:
+    return {name: Landed.model_validate(source) for name, source in result.details["sources"].items()}

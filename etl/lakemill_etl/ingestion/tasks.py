@@ -1,0 +1,141 @@
+"""The work that executors do for lake ingestion: reading files, and rewriting table files without some inputs."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakemill.storage import Location
+from lakemill_etl.ingestion.batches import RowBuffer
+from lakemill_etl.ingestion.outcome import Tally
+from lakemill_etl.readers.rows import WHOLE_FILE, BadFile, Document, Reject, Row, key_of, origin
+from lakemill_etl.tables.parts import ROW_GROUP_BYTES, Part, PartWriter, read_part
+from lakemill_etl.tables.schemas import SCHEMAS
+
+_PART_BYTES = 16 * ROW_GROUP_BYTES  # curation gives each file to one task
+_ROW_OVERHEAD = 200
+
+Holding = tuple[Part, list[str]]  # a table file, and the inputs that have rows in it
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A file, or a span of a large one."""
+
+    name: str
+    size: int
+    rows: Callable[[], Iterator[Row]]
+
+
+@dataclass(frozen=True)
+class ReadTask:
+    source: str
+    generation: int
+    pieces: list[Piece]
+    raw: Location
+    rejects: Location
+
+
+@dataclass
+class PieceResult:
+    name: str
+    tally: Tally = field(default_factory=Tally)
+    digest: str = ""
+    text_bytes: int = 0
+    has_field: bool = False
+    failure: Reject | None = None  # the file is rejected whole, and the rows written so far are void
+    vanished: bool = False
+
+
+@dataclass(frozen=True)
+class ReadResult:
+    pieces: list[PieceResult]
+    raw: list[Holding]
+    rejects: list[Holding]
+
+
+class _Sink:
+    """Rows go in, and table files of bounded size come out."""
+
+    def __init__(self, table: str, columns: tuple[str, ...], folder: Location, **constants: object) -> None:
+        self._table, self._folder, self._constants = table, folder, constants
+        self._buffer, self._buffered, self._written = RowBuffer(table, columns), 0, 0
+        self._stack = ExitStack()
+        self._writer: PartWriter | None = None
+        self._names: set[str] = set()
+        self.holdings: list[Holding] = []
+
+    def add(self, name: str, row: tuple[object, ...], size: int) -> None:
+        self._buffer.rows.append(row)
+        self._names.add(name)
+        self._buffered += size + _ROW_OVERHEAD
+        if self._buffered >= ROW_GROUP_BYTES:
+            self._flush()
+            if self._written >= _PART_BYTES:
+                self.close()
+
+    def close(self) -> None:
+        self._flush()
+        self._stack.close()
+        self.holdings += [(part, sorted(self._names)) for part in (self._writer.parts if self._writer else [])]
+        self._writer, self._names, self._written = None, set(), 0
+
+    def _flush(self) -> None:
+        if self._writer is None:
+            partition = (str(self._constants["source"]),)
+            self._writer = self._stack.enter_context(PartWriter(self._folder, SCHEMAS[self._table], partition))
+        self._writer.write(self._buffer.take(**self._constants))
+        self._written, self._buffered = self._written + self._buffered, 0
+
+
+def read_pieces(task: ReadTask) -> ReadResult:
+    columns = ("doc_id", "key", "origin", "text", "input", "position")
+    raw = _Sink("raw", columns, task.raw, source=task.source, generation=task.generation, tombstone=False)
+    rejects = _Sink("rejects", ("origin", "reason", "detail", "input", "position"), task.rejects, source=task.source)
+    results = [_read_piece(piece, raw, rejects) for piece in task.pieces]
+    raw.close()
+    rejects.close()
+    return ReadResult(results, raw.holdings, rejects.holdings)
+
+
+def _read_piece(piece: Piece, raw: _Sink, rejects: _Sink) -> PieceResult:
+    name, result, content = piece.name, PieceResult(piece.name), hashlib.sha256()
+    try:
+        for row in piece.rows():
+            place = origin(name, row.position)
+            if isinstance(row, Document):
+                key = key_of(row, name)
+                raw.add(name, (row.doc_id, key, place, row.utf8, name, row.position), len(row.utf8))
+                content.update(f"{row.position} {row.doc_id} {key!r}\n".encode())
+                result.tally.accepted += 1
+                result.text_bytes += len(row.utf8)
+                result.has_field = row.position != WHOLE_FILE
+            else:
+                rejects.add(name, (place, row.reason, row.detail, name, row.position), len(row.detail))
+                result.tally.reject(place, row.reason, row.detail)
+    except BadFile as bad:
+        result.failure = bad.row
+    except FileNotFoundError:
+        result.vanished = True
+    result.digest = content.hexdigest()[:32]
+    return result
+
+
+@dataclass(frozen=True)
+class PurgeTask:
+    table: str
+    part: Part
+    file: Location
+    folder: Location
+    inputs: list[str]  # those whose rows go
+
+
+def purge(task: PurgeTask) -> list[Part]:
+    unwanted = pa.array(task.inputs, pa.string())
+    with PartWriter(task.folder, SCHEMAS[task.table], task.part.partition) as writer:
+        for rows in read_part(task.file):
+            writer.write(rows.filter(pc.invert(pc.is_in(rows["input"], unwanted))))
+    return writer.parts

@@ -1,0 +1,133 @@
+"""What a reader is given and what it yields."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from lakemill.config.sources import Ingest, Source
+
+MEGABYTE = 1_000_000
+WHOLE_FILE = 0  # the position of a row that is its whole file; lines and rows count from 1
+FOUND_BUT_UNUSABLE = ("null_text", "empty_text", "not_a_string")  # reasons which show that the text field exists
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    text_field: str = "text"
+    id_field: str | None = None
+    format: str = "auto"
+    encoding: str = "auto"
+    delimiter: str = "auto"
+    max_document_bytes: int = int(Ingest().max_document_megabytes * MEGABYTE)
+    max_nesting: int = Ingest().max_nesting
+    max_expansion: int = Ingest().max_expansion
+
+    @classmethod
+    def of(cls, source: Source, limits: Ingest) -> Self:
+        return cls(
+            source.text_field,
+            source.id_field,
+            source.format,
+            source.encoding,
+            source.delimiter,
+            int(limits.max_document_megabytes * MEGABYTE),
+            limits.max_nesting,
+            limits.max_expansion,
+        )
+
+    @property
+    def max_row_bytes(self) -> int:
+        """A row is larger than its document: it has other fields, escapes or markup."""
+        return max(4 * self.max_document_bytes, MEGABYTE)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The lines, or the Parquet row groups, that begin in a range of bytes."""
+
+    start: int
+    stop: int
+    lines_before: int = 0  # how many lines begin before `start`
+
+
+class Document(NamedTuple):
+    position: int
+    doc_id: str
+    key: str | None
+    utf8: bytes
+
+
+class Reject(NamedTuple):
+    position: int
+    reason: str
+    detail: str
+
+
+Row = Document | Reject
+
+
+class BadFile(Exception):
+    """The file is rejected as a whole, along with any rows already read from it."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.row = Reject(WHOLE_FILE, reason, detail)
+
+
+class Number(str):
+    """A JSON number as it was written, so that the id 1.10 does not become 1.1."""
+
+
+def doc_id(utf8: bytes) -> str:
+    return hashlib.sha256(utf8).hexdigest()[:32]
+
+
+def origin(name: str, position: int) -> str:
+    return f"{name}:{position}" if position else name
+
+
+def key_of(row: Document, name: str) -> str | None:
+    """A document that is a whole file goes by the file's name."""
+    return name if row.position == WHOLE_FILE else row.key
+
+
+def display(path: str) -> str:
+    """A path as valid Unicode, whatever bytes its name has."""
+    return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def printable(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def document(position: int, text: Any, key: str | None, options: ReadOptions) -> Row:
+    """Judge the value of a row's text field."""
+    if type(text) is not str:
+        if text is None:
+            return Reject(position, "null_text", "the text is null")
+        kind = {Number: "number", dict: "object"}.get(type(text), type(text).__name__)
+        return Reject(position, "not_a_string", f"the text is of type {kind}")
+    if not text or text.isspace():
+        return Reject(position, "empty_text", "the text is empty or blank")
+    try:
+        utf8 = text.encode()
+    except UnicodeEncodeError:
+        return Reject(position, "undecodable", "the text holds half of a surrogate pair")
+    if len(utf8) > options.max_document_bytes:
+        return too_large(position, options)
+    return Document(position, doc_id(utf8), key, utf8)
+
+
+def too_large(position: int, options: ReadOptions) -> Reject:
+    limit = f"{options.max_document_bytes / MEGABYTE:g} MB"
+    remedy = ", or set format: lines to read each line as a document" if position == WHOLE_FILE else ""
+    return Reject(position, "too_large", f"over the limit of {limit}; raise ingest.max_document_megabytes{remedy}")
+
+
+def too_deep(position: int, options: ReadOptions) -> Reject:
+    return Reject(position, "too_deep", f"nested over {options.max_nesting} levels deep; raise ingest.max_nesting")
+
+
+def undecodable(position: int, options: ReadOptions) -> Reject:
+    expected = "UTF-8" if options.encoding == "auto" else options.encoding
+    return Reject(position, "undecodable", f"not valid {expected}; if the file has another encoding, set encoding")

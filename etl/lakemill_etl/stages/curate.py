@@ -1,0 +1,208 @@
+"""The `curate` stage: `raw` into `curated` and `dropped`."""
+
+import logging
+from typing import Any
+
+from pyiceberg.table import Table
+
+from lakemill.artifacts import Curated
+from lakemill.errors import LakemillError, UsageError
+from lakemill.hashing import digest
+from lakemill.stage import Outcome, StageContext
+from lakemill_etl.curation import job
+from lakemill_etl.curation.dataset import ALL_IDS, Documents
+from lakemill_etl.curation.history import History, read_history, write_history
+from lakemill_etl.curation.split import VALIDATION
+from lakemill_etl.ingestion import ledger as ledgers
+from lakemill_etl.ingestion.outcome import Landed, landed_in
+from lakemill_etl.tables.catalog import CONFLICTS
+from lakemill_etl.tables.parts import Part
+from lakemill_etl.tables.store import DROPPED_WITH, RAW_TAG, Tables, retrying
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+class _Result(Curated):
+    dropped_snapshot_id: int | None = None
+    releases: int = 0  # History.releases, after this curation
+    text_bytes: dict[str, dict[str, int]] = {}  # by source, then split
+
+
+def identity(context: StageContext) -> dict[str, Any]:
+    return {
+        "documents": {name: source.content_id for name, source in _landed(context).items()},
+        "keyed": sorted(source.name for source in context.config.sources if source.kafka and source.kafka.keyed),
+        "curate": context.config.curate.plain(),
+    }
+
+
+def run(context: StageContext) -> Outcome:
+    landed = _landed(context)
+    if not landed:
+        return _outcome(_nothing(context), digest([]))
+    if not any(source.accepted for source in landed.values()):
+        raise UsageError("No source has given a document yet. Add some, or look at `lakemill data dump rejects`.")
+    tables = Tables(context.home)
+    raw_snapshot_id, raw = _raw_parts(tables, landed)
+    curated = tables.load("curated")
+    history = read_history(tables, curated)
+    done = job.curate(tables, landed, raw, history.parts)
+    kept, arrived = sum(t.documents for t in done.totals.values()), sum(s.accepted for s in landed.values())
+    if kept + done.dropped.total() != arrived:
+        raise LakemillError(
+            f"{arrived:,} rows were ingested, but curation found {kept + done.dropped.total():,}: a source was "
+            "read afresh meanwhile, or another program changed `raw`. Start a new run."
+        )
+    _warn(context, done.refused, {source for source, _ in done.totals})
+
+    history = History(parts=done.parts["history"], releases=history.releases + bool(done.released))
+    properties = write_history(tables, history)
+    properties |= ledgers.generation_after(curated, max(source.generation for source in landed.values()))
+    context.confirm_lease()
+    dropped = tables.load("dropped")
+    dropped_id = _replace(tables, dropped, done.parts["dropped"], {}, {})
+    snapshot_id = _replace(tables, curated, done.parts["curated"], properties, {DROPPED_WITH: str(dropped_id)})
+
+    groups = sorted((*group, totals.documents, totals.id_sums) for group, totals in done.totals.items())
+    held_out = sorted((p.partition, p.id_range, p.uri) for p in done.parts["curated"] if p.partition[1] == VALIDATION)
+    text_bytes: dict[str, dict[str, int]] = {}
+    for (source, split), totals in sorted(done.totals.items()):
+        text_bytes.setdefault(source, {})[split] = totals.text_bytes
+    result = _Result(
+        input=arrived,
+        kept=kept,
+        dropped=dict(sorted(done.dropped.items())),
+        table=f"{tables.namespace}.curated",
+        snapshot_id=snapshot_id,
+        raw_snapshot_id=raw_snapshot_id,
+        kafka_offsets={name: source.offsets for name, source in landed.items() if source.offsets is not None},
+        held_out_id=digest([group for group in groups if group[1] == VALIDATION]),
+        held_out_files=[uri for _, _, uri in held_out],
+        dropped_snapshot_id=dropped_id,
+        releases=history.releases,
+        text_bytes=text_bytes,
+    )
+    return _outcome(result, digest(groups), sum(group[2] for group in groups if group[1] == VALIDATION))
+
+
+def reuse(context: StageContext, outcome: Outcome) -> bool:
+    result = outcome.read(_Result)
+    if result.snapshot_id is None or result.dropped_snapshot_id is None:
+        return True
+    tables = Tables(context.home)
+    wanted = [(tables.load("dropped"), result.dropped_snapshot_id), (tables.load("curated"), result.snapshot_id)]
+    if not all(table.snapshot_by_id(snapshot_id) for table, snapshot_id in wanted):
+        return False
+    # Some of its held-out documents may have been trained on since.
+    if read_history(tables, wanted[1][0]).releases != result.releases:
+        return False
+    stored = {info.uri: info.size for info in tables.data("curated").walk()}
+    for part in tables.parts(*wanted[1]):
+        if part.uri.startswith(tables.data("curated").uri) and stored.get(part.uri) != part.size:
+            log.info("%s is missing or cut short, so curation runs again.", part.uri)
+            return False
+    for table, snapshot_id in wanted:
+        if table.metadata.current_snapshot_id != snapshot_id:
+            context.confirm_lease()
+            with tables.errors():
+                table.manage_snapshots().set_current_snapshot(snapshot_id).commit()
+    return True
+
+
+def documents(context: StageContext) -> list[Documents]:
+    """What this run's curation kept, by source and split."""
+    result = context.upstream["curate"].read(_Result)
+    if result.snapshot_id is None:
+        return []
+    tables = Tables(context.home)
+    curated = tables.load("curated")
+    if not curated.snapshot_by_id(result.snapshot_id):
+        raise LakemillError(f"The snapshot of {result.table} that this run curated has expired. Start a new run.")
+    parts = tables.parts(curated, result.snapshot_id)
+    return [
+        Documents(
+            source,
+            split,
+            size,
+            [(context.home.locate(p.uri), p.id_range or ALL_IDS) for p in parts if p.partition == (source, split)],
+        )
+        for source, splits in sorted(result.text_bytes.items())
+        for split, size in sorted(splits.items())
+    ]
+
+
+def _landed(context: StageContext) -> dict[str, Landed]:
+    return landed_in(context.upstream["ingest_lake"]) | landed_in(context.upstream["ingest_stream"])
+
+
+def _raw_parts(tables: Tables, landed: dict[str, Landed]) -> tuple[int, dict[str, list[Part]]]:
+    """The snapshot of `raw` to curate, and each source's files in it."""
+
+    def tag() -> tuple[Table, int]:
+        raw = tables.load("raw")
+        snapshot_id, older = raw.metadata.current_snapshot_id, {}
+        for name, source in landed.items():
+            if source.ends is None and ledgers.read_ledger(tables, raw, name).content_id != source.content_id:
+                older[name] = source.snapshot_id  # a later run has changed this source since
+        if older:
+            snapshots = [raw.snapshot_by_id(source.snapshot_id or 0) for source in landed.values()]
+            if not all(snapshots):
+                raise LakemillError("The snapshot of `raw` that this run ingested has expired. Start a new run.")
+            snapshot_id = max((s.sequence_number or 0, s.snapshot_id) for s in snapshots if s)[1]
+            pinned.update(older)
+        assert snapshot_id is not None
+        if f"{RAW_TAG}{snapshot_id}" not in raw.refs():
+            with tables.errors():
+                raw.manage_snapshots().create_tag(snapshot_id, f"{RAW_TAG}{snapshot_id}").commit()
+        return raw, snapshot_id
+
+    pinned: dict[str, int | None] = {}
+    with ledgers.writers_lease(tables):
+        raw, snapshot_id = retrying(tag)
+    listings = {snapshot: tables.parts(raw, snapshot) for snapshot in {snapshot_id, *pinned.values()}}
+    return snapshot_id, {
+        name: [part for part in listings[pinned.get(name, snapshot_id)] if part.partition[0] == name] for name in landed
+    }
+
+
+def _replace(
+    tables: Tables, table: Table, parts: list[Part], properties: dict[str, str], summary: dict[str, str]
+) -> int:
+    try:
+        return tables.commit(table, parts, tables.parts(table), properties, summary)
+    except CONFLICTS as error:
+        raise LakemillError(
+            f"Another writer changed {'.'.join(table.name())} during curation. Run it again."
+        ) from error
+
+
+def _warn(context: StageContext, refused: int, present: set[str]) -> None:
+    if refused > 1:
+        log.info("%d documents stay in the train split whatever validation_fraction says: they were in it.", refused)
+    for source in context.config.sources:
+        if not source.indexed and source.name not in present:
+            log.warning('Source "%s" has no documents after curation.', source.name)
+
+
+def _nothing(context: StageContext) -> _Result:
+    return _Result(
+        input=0,
+        kept=0,
+        dropped={},
+        table=f"{context.config.name}.curated",
+        snapshot_id=None,
+        raw_snapshot_id=None,
+        held_out_id=digest([]),
+        held_out_files=[],
+    )
+
+
+def _outcome(result: _Result, content_id: str, held_out: int = 0) -> Outcome:
+    return Outcome.of(
+        result,
+        internal=("held_out_files", "held_out_id", "dropped_snapshot_id", "releases", "text_bytes"),
+        content_id=content_id,
+        summary=f"{result.kept:,} documents kept ({held_out:,} held out), {result.input - result.kept:,} dropped",
+    )

@@ -1,0 +1,101 @@
+"""Connecting to the Iceberg catalog: SQLite, Postgres, Glue or REST."""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from pyiceberg.catalog import Catalog as IcebergCatalog
+from pyiceberg.catalog import load_catalog
+from pyiceberg.exceptions import CommitFailedException, CommitStateUnknownException
+
+from lakemill import secrets
+from lakemill.config.sources import Catalog
+from lakemill.errors import LakemillError
+from lakemill.home import Home
+from lakemill_etl.tables.fileio import WAREHOUSE, to_iceberg
+
+log = logging.getLogger(__name__)
+
+NAME = "lakemill"
+CONFLICTS = (CommitFailedException, CommitStateUnknownException)
+
+
+def sqlite_file(home: Home) -> str:
+    return os.path.join(home.local_state, "catalog.db")
+
+
+def describe(home: Home, settings: Catalog) -> str:
+    place = settings.uri or (sqlite_file(home) if settings.type == "sqlite" else "AWS")
+    return secrets.scrub(f"the {settings.type} catalog at {place}")
+
+
+def connect(home: Home, settings: Catalog, name: str = NAME) -> IcebergCatalog:
+    s3 = home.config.s3
+    properties = {
+        "py-io-impl": "lakemill_etl.tables.fileio.StorageFileIO",
+        WAREHOUSE: home.warehouse.uri,
+        "s3.endpoint": s3.endpoint_url,
+        "s3.region": s3.region,
+        **_properties(home, settings),
+        **settings.properties,
+    }
+    with catalog_errors(home, settings):
+        return _load(name, tuple((key, value) for key, value in properties.items() if value is not None))
+
+
+@contextmanager
+def catalog_errors(home: Home, settings: Catalog) -> Iterator[None]:
+    """Each kind of catalog has its own family of exceptions, so all are caught, but for a lost race."""
+    try:
+        yield
+    except (LakemillError, *CONFLICTS):
+        raise
+    except Exception as error:
+        cause = secrets.scrub(str(getattr(error, "orig", error))).strip().partition("\n")[0] or type(error).__name__
+        raise LakemillError(
+            f"Cannot use {describe(home, settings)}: {cause}. Check that it is up, and its uri and credentials."
+        ) from error
+
+
+def _properties(home: Home, settings: Catalog) -> dict[str, str | None]:
+    if settings.type == "glue":
+        return {"type": "glue", "glue.endpoint": settings.uri, "glue.region": home.config.s3.region}
+    if settings.type == "rest":
+        return {"type": "rest", "uri": settings.uri}
+    from sqlalchemy import URL, make_url
+
+    if settings.uri is None:
+        os.makedirs(home.local_state, exist_ok=True)
+        url, wait = URL.create("sqlite", database=sqlite_file(home)), {"timeout": "60"}
+    elif settings.type == "sqlite":
+        url, wait = make_url(settings.uri), {"timeout": "60"}
+    else:
+        url = make_url(re.sub(r"^postgres(ql)?://", "postgresql+psycopg2://", settings.uri))
+        wait = {"connect_timeout": "10"}
+    uri = url.update_query_dict(wait | dict(url.query)).render_as_string(hide_password=False)  # type: ignore[operator]
+    return {"type": "sql", "uri": uri, "pool_pre_ping": "true", "warehouse": to_iceberg(home.warehouse.uri)}
+
+
+@cache
+def _load(name: str, properties: tuple[tuple[str, str], ...]) -> IcebergCatalog:
+    logging.getLogger("pyiceberg").setLevel(logging.ERROR)
+    try:
+        return load_catalog(name, **dict(properties))
+    except Exception as error:
+        if "already exists" not in str(error):
+            raise
+    time.sleep(0.5)  # another process is creating the catalog's own tables
+    return load_catalog(name, **dict(properties))
+
+
+def warn_if_machine_local(home: Home) -> None:
+    if not home.root.is_local and home.config.catalog.type == "sqlite":
+        log.warning(
+            "home is in S3, but %s is a file on this machine. No other machine can run this pipeline, and the "
+            "tables are lost with that file. Set catalog.type to postgres, glue or rest.",
+            describe(home, home.config.catalog),
+        )

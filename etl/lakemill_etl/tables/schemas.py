@@ -1,0 +1,33 @@
+"""The tables' columns. This is a stored format: columns may be added at the end, and nothing else may change."""
+
+import pyarrow as pa
+
+
+def _schema(**types: pa.DataType) -> pa.Schema:
+    fields = enumerate(types.items(), 1)
+    return pa.schema(pa.field(name, kind, metadata={"PARQUET:field_id": str(n)}) for n, (name, kind) in fields)
+
+
+_STRING, _TEXT, _LONG = pa.string(), pa.large_string(), pa.int64()
+
+SCHEMAS = {
+    "raw": _schema(
+        doc_id=_STRING,
+        key=_STRING,
+        origin=_STRING,
+        text=_TEXT,
+        source=_STRING,
+        input=_STRING,  # a file's path within its source, or topic/partition
+        position=_LONG,  # the line or row in that file, or the offset
+        generation=_LONG,  # rows that arrive between the same two curations share one; lower was seen first
+        update_key=_STRING,  # a later message with this key replaces the row
+        timestamp=pa.timestamp("us", "UTC"),  # the message's
+        tombstone=pa.bool_(),
+    ),
+    "rejects": _schema(origin=_STRING, reason=_STRING, detail=_STRING, source=_STRING, input=_STRING, position=_LONG),
+    "curated": _schema(doc_id=_STRING, key=_STRING, origin=_STRING, text=_TEXT, source=_STRING, split=_STRING),
+    "dropped": _schema(
+        doc_id=_STRING, key=_STRING, origin=_STRING, reason=_STRING, source=_STRING, duplicate_of=_STRING
+    ),
+}
+PARTITIONS = {"raw": ("source",), "rejects": ("source",), "curated": ("source", "split"), "dropped": ("source",)}

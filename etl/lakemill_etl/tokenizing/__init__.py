@@ -1,0 +1,1 @@
+"""Tokenizers, and the token shards that training reads."""

@@ -1,0 +1,77 @@
+"""Running the data stages in the test's own process, so that all tests share one Spark context."""
+
+import json
+import uuid
+from importlib import import_module
+from pathlib import Path
+
+from lakemill.config.loading import validate
+from lakemill.home import Home
+from lakemill.stage import Outcome, StageContext
+from lakemill_etl.inspection import dump
+
+STAGES = ("ingest_lake", "ingest_stream", "curate", "fit_tokenizer", "tokenize")
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def documents(count, start=0):
+    return [{"id": f"d{n}", "text": f"Document {n} tells of the number {n * n}."} for n in range(start, start + count)]
+
+
+def stage(name):
+    return import_module(f"lakemill_etl.stages.{name}")
+
+
+class Pipeline:
+    """A config in `folder`, whose source is `folder/lake` unless told otherwise. It caches nothing."""
+
+    def __init__(self, folder, **settings):
+        self.folder, self.lake = Path(folder), Path(folder, "lake")
+        self.lake.mkdir(parents=True, exist_ok=True)
+        self.settings = {"name": "test", "sources": [{"name": "docs", "path": "lake"}], **settings}
+        self.outcomes = {}
+
+    @property
+    def source(self):
+        return self.settings["sources"][0]
+
+    @property
+    def home(self):
+        return Home.open(validate(self.settings, self.folder / "lakemill.yaml"))
+
+    def save(self):
+        """Write the config for the command line."""
+        (self.folder / "lakemill.yaml").write_text(json.dumps(self.settings))
+        return self.folder / "lakemill.yaml"
+
+    def context(self, name, **fields):
+        home = self.home
+        pin = getattr(stage(name), "pin", lambda home: None)
+        fields = fields if "pinned" in fields else fields | {"pinned": json.loads(json.dumps(pin(home)))}
+        work = home.stages / name
+        return StageContext(home, "run", work / uuid.uuid4().hex, work, upstream=dict(self.outcomes), **fields)
+
+    def stage(self, name, **fields):
+        outcome = stage(name).run(self.context(name, **fields))
+        self.outcomes[name] = Outcome.model_validate_json(outcome.model_dump_json())
+        return self.outcomes[name]
+
+    def run(self, until):
+        return [self.stage(name) for name in STAGES[: STAGES.index(until) + 1]][-1]
+
+    def ingest(self):
+        return self.stage("ingest_lake")
+
+    def rows(self, table):
+        rows = dump(self.home, table)
+        return sorted(
+            rows, key=lambda row: (row["source"], row.get("input", ""), row.get("position", 0), row["origin"])
+        )
+
+    def column(self, table, name):
+        return [row[name] for row in self.rows(table)]
