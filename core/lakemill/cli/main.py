@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from lakemill import failures, secrets
-from lakemill.cli import data, inspect, models, operate, pipeline, start
+from lakemill.cli import data, inspect, models, operate, pipeline, serve, start
 from lakemill.cli.options import print_json
 from lakemill.progress import console
 
@@ -33,6 +33,7 @@ for command in (
     operate.trigger,
     operate.gc,
     models.generate,
+    serve.serve,
 ):
     app.command()(command)
 app.add_typer(data.app, name="data")

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 from lakemill.config.curation import Curate, Tokenizer
 from lakemill.config.operations import S3, Airflow, Evaluate, Gate, Keep, Mlflow, Retrain
 from lakemill.config.section import Name, Place, Section
+from lakemill.config.serving import Serve, Sync
 from lakemill.config.sources import Catalog, Ingest, Source, Spark
 from lakemill.config.training import Model, Parallel, Train
 
@@ -31,6 +32,8 @@ class Config(Section):
     s3: S3 = S3()
     mlflow: Mlflow = Mlflow()
     airflow: Airflow = Airflow()
+    serve: Serve = Serve()
+    sync: Sync = Sync()
 
     @field_validator("sources")
     @classmethod

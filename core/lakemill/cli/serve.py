@@ -1,0 +1,29 @@
+"""`lakemill serve`."""
+
+from typing import Annotated
+
+import typer
+
+from lakemill import extras
+from lakemill.cli.options import DEFAULT_CONFIG, ConfigOption, ModelOption, SetOption, open_home
+from lakemill.errors import UsageError
+
+_SECRETS = {"api_key": "LAKEMILL_SERVE_API_KEY", "token": "LAKEMILL_SYNC_TOKEN"}
+
+
+def serve(
+    model: ModelOption = "champion",
+    host: Annotated[str, typer.Option(help="Any address but loopback needs LAKEMILL_SERVE_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+) -> None:
+    """Serve a model through OpenAI's completions API. An alias is followed as it moves."""
+    for override in overrides or ():
+        for key, variable in _SECRETS.items():
+            if override.startswith(("serve", "sync")) and key in override.replace("_tokens", ""):
+                raise UsageError(f"Other users can read a command line, so --set takes no {key}. Export {variable}.")
+    registered = model in ("champion", "challenger") or model.isdecimal()
+    wanted = registered or overrides or config != DEFAULT_CONFIG or config.exists()
+    loaded = open_home(config, overrides).config if wanted else None
+    extras.load("lakemill_serving.server.running").serve(model, loaded, host, port)

@@ -1,0 +1,134 @@
+"""One completion in progress: what it feeds the model next, and what it makes of the logits."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from lakemill_serving.server.packed import KVCache, Span
+from lakemill_serving.server.sampling import Sampler, Sampling
+from lakemill_serving.server.served import Served
+from lakemill_serving.server.text import Detokenizer, StopFilter
+
+Finish = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    stop: tuple[str, ...] = ()
+    logprobs: int | None = None  # how many alternatives to list beside each token
+    echo: bool = False
+    stream: bool = False
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    token: str
+    offset: int  # in characters, from the start of the prompt
+    logprob: float | None  # the first token of a prompt has none
+    top: dict[str, float] | None
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some of a completion. One that is not streamed comes as a single piece."""
+
+    text: str
+    scores: list[TokenScore]
+    finish: Finish | None
+    generated: int  # tokens so far
+
+
+class Generation:
+    """Only `cancelled` may be touched from outside the engine's thread."""
+
+    def __init__(self, served: Served, task: Task, deliver: Callable[[Piece], None]) -> None:
+        self.served, self.task, self._deliver = served, task, deliver
+        self.cancelled = self.finished = False
+        self.arrived = time.monotonic()
+        self.generated = 0
+        self._ids = list(task.prompt)
+        self._cache = KVCache(len(task.prompt) + task.max_tokens)
+        self._sampler, self._stops = Sampler(task.sampling), StopFilter(task.stop)
+        self._detokenizer = Detokenizer(served.tokenizer, task.prompt)
+        prompt_text = served.tokenizer.decode(task.prompt)
+        self._text = prompt_text if task.echo else ""
+        self._scores: list[TokenScore] = []
+        self._offset = len(prompt_text)
+        self._scores_prompt = task.echo and task.logprobs is not None
+        self._prompt_detokenizer, self._prompt_offset = Detokenizer(served.tokenizer), 0
+
+    def next_span(self, most: int) -> Span:
+        """Up to `most` of the tokens that the model has not seen."""
+        start = self._cache.length
+        ids = self._ids[start : start + most]
+        caught_up = start + len(ids) == len(self._ids)
+        return Span(self._cache, ids, len(ids) if self._scores_prompt else int(caught_up))
+
+    def take(self, logits: Tensor) -> None:
+        """The logits of the span that `next_span` gave."""
+        for position, row in enumerate(logits, self._cache.length - len(logits) + 1):
+            if position == 1 and self._scores_prompt:
+                self._score_prompt(0, None)
+            if position < len(self.task.prompt):
+                self._score_prompt(position, row)
+            elif self.task.max_tokens:
+                self._extend(row)
+            else:
+                self.send("length")
+
+    def send(self, finish: Finish | None) -> None:
+        piece = Piece(self._text, self._scores, finish, self.generated)
+        self._text, self._scores, self.finished = "", [], finish is not None
+        self._deliver(piece)
+
+    def release(self) -> None:
+        self._cache.layers.clear()
+
+    def _extend(self, logits: Tensor) -> None:
+        token = self._sampler.choose(logits)
+        self._ids.append(token)
+        self.generated += 1
+        ended = token in self.served.end_ids
+        last = ended or self.generated == self.task.max_tokens
+        if self.task.logprobs is not None:
+            self._scores.append(self._score(token, logits, self._offset))
+        text = "" if ended else self._detokenizer.add(token)
+        text += self._detokenizer.rest() if last else ""
+        self._offset += len(text)
+        self._text += self._stops.add(text, last=last)
+        if ended or self._stops.stopped:
+            self.send("stop")
+        elif last:
+            self.send("length")
+        elif self.task.stream and self._text:
+            self.send(None)
+
+    def _score_prompt(self, position: int, logits: Tensor | None) -> None:
+        token = self._ids[position]
+        self._scores.append(self._score(token, logits, self._prompt_offset))
+        self._prompt_offset += len(self._prompt_detokenizer.add(token))
+
+    def _score(self, token: int, logits: Tensor | None, offset: int) -> TokenScore:
+        """Under the model's own distribution, before temperature, top-p and penalties."""
+        if logits is None:
+            return TokenScore(self._spell(token), offset, None, None)
+        logprobs = logits.log_softmax(0)
+        if logprobs[token].isnan():
+            raise FloatingPointError("the model computed NaN or infinity")
+        best = logprobs.topk(min(self.task.logprobs or 0, len(logprobs))).indices.tolist()
+        top = {self._spell(each): float(logprobs[each]) for each in (*best, token)}
+        return TokenScore(self._spell(token), offset, float(logprobs[token]), top)
+
+    def _spell(self, token: int) -> str:
+        """A token that is not text by itself is named by its id, so that no two tokens share a name."""
+        decode = self.served.tokenizer.decode
+        # Its second appearance keeps the leading space that some tokenizers drop from the first.
+        once, twice = (decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        text = twice[len(once) :]
+        return text if text and "\ufffd" not in once else f"token_id:{token}"

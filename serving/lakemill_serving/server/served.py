@@ -1,0 +1,73 @@
+"""A model that is ready to answer, and the names under which the server offers its models."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from lakemill.errors import UsageError
+from lakemill_serving.loading import LoadedModel
+from lakemill_serving.server import packed
+
+PREVIEW = "preview"
+
+# `transformers` changes process-wide state while it builds a model. One at a time also bounds the memory in use.
+loading_lock = threading.Lock()
+
+
+@dataclass(frozen=True, eq=False)
+class Served:
+    """Never changed once built: a request holds on to one, and so keeps its weights through any swap."""
+
+    model: Any
+    tokenizer: Tokenizer
+    label: str  # names these very weights, such as "handbook:3" or "preview:step-150"
+    version: int | None
+    end_ids: tuple[int, ...]
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @classmethod
+    def build(cls, model: Any, tokenizer_json: str, label: str, version: int | None = None) -> "Served":
+        tokenizer = Tokenizer.from_str(tokenizer_json)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = True  # an end-of-document marker in a prompt is text, as it is in training
+        packed.adopt(model, label)
+        ends = model.generation_config.eos_token_id
+        return cls(model, tokenizer, label, version, (ends,) if isinstance(ends, int) else tuple(ends or ()))
+
+    @classmethod
+    def of(cls, loaded: LoadedModel, label: str) -> "Served":
+        if not hasattr(loaded.tokenizer, "backend_tokenizer"):
+            raise UsageError(f"{loaded.name} has no tokenizer.json, which the server needs. Save its tokenizer as one.")
+        return cls.build(loaded.model, loaded.tokenizer.backend_tokenizer.to_str(), label, loaded.version)
+
+    @property
+    def context(self) -> int:
+        return int(getattr(self.model.config, "max_position_embeddings", None) or 2048)
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.model.config.vocab_size)
+
+
+class Shelf:
+    """Readers take no lock: each change replaces the whole mapping."""
+
+    def __init__(self, default: str, expected: tuple[str, ...] = ()) -> None:
+        self.default = default  # answers a request that names no model, and decides readiness
+        self.expected = (default, *expected)  # the names that may hold a model later
+        self.models: dict[str, Served] = {}
+        self._writing = threading.Lock()
+
+    def put(self, name: str, served: Served | None) -> None:
+        with self._writing:
+            models = {**self.models, name: served}
+            self.models = {key: found for key in self.expected if (found := models.get(key))}
+
+    def find(self, name: str) -> Served | None:
+        """By its name here, or by its label."""
+        models = self.models
+        return models.get(name) or next((served for served in models.values() if served.label == name), None)
