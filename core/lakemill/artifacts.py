@@ -96,4 +96,4 @@ class Champion(Record):
     model_id: str  # the content id of its `train` result
     export: str
     data: Tokenized
-    fixed_inputs: dict[str, Any] = {}  # see lakemill.retraining.fixed_inputs
+    fixed_inputs: dict[str, Any] = {}  # what shaped it beside its config and documents, such as its tokenizer

@@ -113,15 +113,20 @@ def _perform_cached(run: Run, stage: Stage, module: ModuleType, context: StageCo
     if manifest and (not hasattr(module, "reuse") or module.reuse(context, manifest.outcome)):
         entry.mark_latest()
         return StageRecord(status="cached", outcome=manifest.outcome, work=manifest.work)
-    if stage.name == "train" and forced_by is None and (reason := retraining.reason_to_wait(context)):
-        return _halted(stage, context, reason, summary=reason)
+    details = {}
+    if stage.name == "train":
+        fixed = {"tokenizer": context.upstream["fit_tokenizer"].content_id, **module.fixed_inputs(context)}
+        if forced_by is None and (reason := retraining.reason_to_wait(context, fixed)):
+            return _halted(stage, context, reason, summary=reason)
+        details = {"fixed_inputs": fixed}
 
     changed = entry.changed_inputs()
     more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
     log.info("%-13s  started%s", stage.name, f"; changed: {', '.join(changed[:5])}{more}" if changed else "")
     run.save(stage.name, StageRecord(status="running", work=entry.work.uri))
     outcome = _attempt(module, context)
-    outcome = outcome.model_copy(update={"content_id": outcome.content_id or entry.work_id})
+    completion = {"content_id": outcome.content_id or entry.work_id, "details": outcome.details | details}
+    outcome = outcome.model_copy(update=completion)
     context.confirm_lease()
     entry.publish(run.spec.run_id, outcome)
     return StageRecord(status="skipped" if outcome.idle else "ran", outcome=outcome, work=entry.work.uri)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -62,18 +63,13 @@ def continues_from(champion: Champion | None, config: Config) -> bool:
     return not changed
 
 
-def fixed_inputs(context: StageContext) -> dict[str, object]:
-    """What shapes a model beside its config and its curated documents."""
-    return {"tokenizer": context.upstream["fit_tokenizer"].content_id}
-
-
-def reason_to_wait(context: StageContext) -> str | None:
+def reason_to_wait(context: StageContext, fixed_inputs: dict[str, Any]) -> str | None:
     """Why training now would be a waste, if it would."""
     champion, config = context.champion, context.config
     wanted = config.retrain.min_new_documents
     if champion is None or wanted == 0 or _changed_sections(champion, config):
         return None
-    if champion.fixed_inputs != fixed_inputs(context):
+    if champion.fixed_inputs != fixed_inputs:
         return None
     shards = context.upstream["tokenize"].read(Tokenized).shards
     before, now = doc_ids(context.home, champion.data.shards), doc_ids(context.home, shards)

@@ -1,6 +1,7 @@
 """Wrapping a Hugging Face folder as an MLflow model that `mlflow.pyfunc` loads."""
 
 import tempfile
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def log_model(connection: Connection, mlflow_run_id: str, export: Path) -> None:
         # MLflow would copy the weights here first, so it is shown an empty folder and they go up directly.
         placeholder = Path(scratch) / Path(WEIGHTS).name
         placeholder.mkdir()
+        # With an example, MLflow would load the model to try it; `evaluate` has already generated from it.
+        warnings.filterwarnings("ignore", ".*An input example was not provided")
         mlflow.pyfunc.save_model(
             f"{scratch}/model",
             loader_module=_LOADER.stem,

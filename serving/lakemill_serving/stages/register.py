@@ -3,7 +3,7 @@
 import json
 from importlib.metadata import version as installed_version
 
-from lakemill import retraining, secrets
+from lakemill import secrets
 from lakemill.artifacts import Curated, Evaluated, Tokenized, Trained
 from lakemill.model_records import ModelRecord, read_model_record, write_model_record
 from lakemill.stage import Outcome, StageContext
@@ -44,7 +44,7 @@ def _record(context: StageContext) -> ModelRecord:
         run_id=context.run_id,
         lakemill_version=installed_version("lakemill"),
         recipe=context.config.recipe(),
-        fixed_inputs=retraining.fixed_inputs(context),
+        fixed_inputs=upstream["train"].details["fixed_inputs"],
         parent_version=parent.version if parent else None,
         parent_model_id=parent.model_id if parent else None,
         curated=upstream["curate"].read(Curated),

@@ -1,0 +1,132 @@
+"""Airflow itself runs the DAGs: in `dag.test()`, then under `lakemill up`. The tests share a home and run in order."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+from mlflow import MlflowClient
+
+from support.pipelines import mlflow_client, paragraphs, statuses, write_documents, write_pipeline
+from support.processes import LAKEMILL, free_port, kill_tree, lakemill, lakemill_json, wait_for
+
+DAGS = Path(__file__).parents[3] / "dags"
+DAG_TEST = "import lakemill_dags; print('state', lakemill_dags.small_retrain.test().state)"
+RETRAIN = {"schedule": "on_new_data", "ingest_schedule": "* * * * *", "min_new_documents": 1000}
+ONLY_INGEST = "/api/v2/dags/small_ingest"
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return write_pipeline(tmp_path_factory.mktemp("airflow"), 100, retrain=RETRAIN)
+
+
+def test_dag_test_runs_the_shipped_dag_file_to_a_champion(config, tmp_path):
+    environment = os.environ | {
+        "AIRFLOW_HOME": str(tmp_path),
+        "AIRFLOW__CORE__DAGS_FOLDER": str(DAGS),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
+        "LAKEMILL_CONFIGS": str(config),
+        "PYTHONPATH": str(DAGS),
+    }
+    for arguments in (["-m", "airflow", "db", "migrate"], ["-c", DAG_TEST]):
+        done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert "state success" in done.stdout.lower().replace("dagrunstate.", ""), done.stdout
+    assert int(mlflow_client(config).get_model_version_by_alias("small", "champion").version) == 1
+
+
+def test_a_taken_port_is_reported_plainly(config):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = lakemill("up", "-c", config, "--airflow-port", free_port(), "--mlflow-port", port, status=2)
+    assert f"Port {port} is taken" in done.stderr
+    assert "--mlflow-port" in done.stderr
+    assert "lakemill up" in lakemill("trigger", "-c", config, status=2).stderr
+
+
+@pytest.fixture(scope="module")
+def up(config):
+    ports = ["--airflow-port", str(free_port()), "--mlflow-port", str(free_port())]
+    process = subprocess.Popen([LAKEMILL, "up", "-c", config, "--json", *ports], stdout=subprocess.PIPE, text=True)
+    try:
+        told = json.loads("".join(iter(lambda: process.stdout.readline() or "}\n", "}\n")) + "}")
+        login = {"username": told["username"], "password": told["password"]}
+        token = httpx.post(f"{told['airflow_url']}/auth/token", json=login, timeout=60).json()["access_token"]
+        api = httpx.Client(base_url=told["airflow_url"], headers={"Authorization": f"Bearer {token}"}, timeout=60)
+        yield SimpleNamespace(process=process, api=api, **told)
+    finally:
+        kill_tree(process)
+
+
+def finished(up, dag, kind):
+    runs = up.api.get(f"/api/v2/dags/{dag}/dagRuns").json()["dag_runs"]
+    return [run for run in runs if run["run_type"] == kind and run["state"] in ("success", "failed")]
+
+
+def asset_events(up):
+    return up.api.get("/api/v2/assets/events").json()["asset_events"]
+
+
+def test_everything_listens_on_loopback_only(up):
+    family = psutil.Process(up.process.pid).children(recursive=True)
+    addresses = set()
+    for process in family:
+        try:
+            addresses |= {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+        except psutil.NoSuchProcess:
+            continue
+    assert addresses == {"127.0.0.1"}
+
+
+def test_a_trigger_without_a_login_or_with_a_wrong_parameter_is_refused(up, config):
+    path = "/api/v2/dags/small_retrain/dagRuns"
+    assert httpx.post(up.airflow_url + path, json={"logical_date": None}, timeout=60).status_code == 401
+    assert up.api.post(path, json={"logical_date": None, "conf": {"train.steps": "many"}}).status_code == 400
+    remote = f"airflow={{url: '{up.airflow_url}', username: admin, password: wrong-password}}"
+    assert "refused the login" in lakemill("trigger", "-c", config, "--set", remote, status=2).stderr
+    assert "cannot set" in lakemill("trigger", "-c", config, "--set", "model.layers=2", status=2).stderr
+    assert up.api.get(path).json()["total_entries"] == 0
+
+
+def test_a_scheduled_run_fires_by_itself_and_with_nothing_new_leaves_the_asset_alone(up):
+    runs = wait_for(lambda: finished(up, "small_ingest", "scheduled"), "a scheduled run", 300, pause=1)
+    assert runs[0]["state"] == "success"
+    assert asset_events(up) == []
+
+
+def test_new_rows_update_the_asset_which_starts_a_retrain(up, config):
+    write_documents(config.parent / "lake" / "more.jsonl", paragraphs()[100:120])
+    [event] = wait_for(lambda: asset_events(up), "the asset's update", 400, pause=1)
+    up.api.patch(ONLY_INGEST, json={"is_paused": True}, params={"update_mask": "is_paused"}).raise_for_status()
+    assert event["extra"] == {"accepted": 20}
+    [run] = wait_for(lambda: finished(up, "small_retrain", "asset_triggered"), "the retrain", 600, pause=1)
+    result = lakemill_json("status", run["dag_run_id"], "-c", config)
+    assert (run["state"], result["status"]) == ("success", "up_to_date")
+    assert result["stages"]["train"]["outputs"]["reason"].startswith("20 new documents")
+
+
+def test_a_trigger_with_an_override_ends_in_a_version_that_mlflow_serves(up, config):
+    result = lakemill_json("trigger", "--wait", "-c", config, "--set", "train.steps=40")
+    assert (result["status"], statuses(result)["tokenize"]) == ("succeeded", "cached")
+    client = MlflowClient(up.mlflow_url, up.mlflow_url)
+    version = client.get_model_version_by_alias("small", "champion")
+    assert (int(version.version), client.get_run(version.run_id).data.params["train.steps"]) == (2, "40")
+    links = up.api.get(f"/api/v2/dags/small_retrain/dagRuns/{result['run_id']}/taskInstances/register/links").json()
+    assert links["extra_links"]["MLflow run"].startswith(up.mlflow_url)
+    assert links["extra_links"]["MLflow run"].endswith(version.run_id)
+
+
+def test_sigterm_leaves_no_process_behind(up):
+    family = psutil.Process(up.process.pid).children(recursive=True)
+    up.process.send_signal(signal.SIGTERM)
+    assert up.process.wait(60) == 0
+    assert len(family) >= 4
+    assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,0 +1,86 @@
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lakemill.errors import LakemillError
+from lakemill.leases import Lease, LeaseTaken
+from lakemill.storage import locate
+
+COUNT = """
+import sys, pathlib
+from lakemill.leases import Lease
+from lakemill.storage import locate
+counter = pathlib.Path(sys.argv[1], "counter")
+for _ in range(40):
+    with Lease(locate(sys.argv[1]) / "lease", "counting"):
+        counter.write_text(str(int(counter.read_text()) + 1))
+"""
+HOLD = """
+import sys
+from lakemill.leases import Lease
+from lakemill.storage import locate
+with Lease(locate(sys.argv[1]), "holding"):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def elsewhere(expires):
+    return json.dumps({"purpose": "other work", "machine": "far", "pid": 1, "token": "t", "expires": expires}).encode()
+
+
+def test_processes_under_a_lease_lose_no_update(tmp_path):
+    (tmp_path / "counter").write_text("0")
+    workers = [subprocess.Popen([sys.executable, "-c", COUNT, tmp_path]) for _ in range(3)]
+    assert [worker.wait() for worker in workers] == [0, 0, 0]
+    assert (tmp_path / "counter").read_text() == "120"
+
+
+def test_a_killed_holder_on_this_machine_is_replaced_at_once(tmp_path):
+    file = locate(tmp_path / "lease")
+    with subprocess.Popen(
+        [sys.executable, "-c", HOLD, file.uri], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as held:
+        held.stdout.readline()
+        with pytest.raises(LeaseTaken, match="during holding"), Lease(file, "mine", wait=False):
+            pass
+        held.kill()
+    with Lease(file, "mine", wait=False) as lease:
+        lease.confirm()
+
+
+def test_a_holder_on_another_machine_counts_until_its_lease_expires(tmp_path):
+    file = locate(tmp_path / "lease")
+    expires = time.time() + 0.5
+    file.write_bytes(elsewhere(expires))
+    with Lease(file, "mine"):
+        assert time.time() > expires
+
+
+def test_the_heartbeat_keeps_a_lease_past_its_lifetime(tmp_path):
+    file = locate(tmp_path / "lease")
+    with Lease(file, "mine", lifetime=1.5):
+        time.sleep(2)
+        with pytest.raises(LeaseTaken), Lease(file, "other", wait=False):
+            pass
+
+
+def test_a_holder_that_was_replaced_cannot_publish_or_release(tmp_path):
+    file = locate(tmp_path / "lease")
+    with Lease(file, "mine") as lease:
+        file.write_bytes(successor := elsewhere(time.time() + 60))
+        with pytest.raises(LakemillError, match="another run took over"):
+            lease.confirm()
+    assert file.read_bytes() == successor
+
+
+def test_one_of_many_racing_writers_wins_a_swap(tmp_path):
+    file = locate(tmp_path / "file")
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda writer: file.swap(None, bytes([writer])), range(8)))
+    assert won.count(True) == 1
+    assert file.read_bytes() == bytes([won.index(True)])
