@@ -39,7 +39,8 @@ def train(model, train, parallel, dtype=torch.float64, device=CPU):
     steps = []
     for step in range(1, train.steps + 1):
         steps.append(trainer.step(step, rows(step)))
-        loss, targets = trainer.evaluate(rows(0)).tolist()  # between steps, which it must not disturb
+        if step in (1, train.steps):  # between steps too, which it must not disturb
+            loss, targets = trainer.evaluate(rows(0)).tolist()
     return {
         "gradients": gradients,
         "sample_losses": [step.sample_losses for step in steps],

@@ -9,6 +9,7 @@ from lakemill.indexed.plan import DataPlan
 from lakemill.storage import Location, locate
 from lakemill_training.architecture import Architecture
 from lakemill_training.huggingface.origin import Origin
+from lakemill_training.sync.plan import SyncPlan
 
 
 class Job(Record):
@@ -20,13 +21,14 @@ class Job(Record):
     resume: int | None = None  # the step of a verified checkpoint
     origin: Origin | None = None  # where the first weights come from, if they are not random
     s3: S3 = S3()
+    sync: SyncPlan | None = None
 
     def locate(self, uri: str) -> Location:
         return locate(uri, self.s3)
 
 
 class Sink(Protocol):
-    """Rank 0 reports to one of these. `checkpoint` is called from another thread."""
+    """Rank 0 reports to one of these. `checkpoint` and `note` may be called from other threads."""
 
     def note(self, text: str) -> None: ...
 

@@ -15,6 +15,7 @@ from lakemill_training.job import Job, Sink
 from lakemill_training.meter import Meter
 from lakemill_training.model.initialization import RandomWeights
 from lakemill_training.parallel.mesh import Mesh
+from lakemill_training.sync.pusher import Pusher
 from lakemill_training.trainer import Trainer
 
 
@@ -27,6 +28,7 @@ def train(job: Job, mesh: Mesh, dtype: torch.dtype, sink: Sink, told_to_stop: Ca
     samples = Samples(plan.streams, plan.seq_len, plan.seed, job.locate, mmap=settings.reader == "mmap")
     validation = _validation_batches(job, trainer)
     saver = Saver(store, mesh.world, settings.keep_checkpoints, sink)
+    pusher = Pusher(job, job.sync, mesh.world, sink) if job.sync else None
     meter = Meter(mesh, dtype, plan.global_batch * plan.seq_len, job.model.flops_per_token(plan.seq_len))
 
     steps = range(len(history) + 1, settings.steps + 1)
@@ -49,8 +51,12 @@ def train(job: Job, mesh: Mesh, dtype: torch.dtype, sink: Sink, told_to_stop: Ca
         if stopping and not last:
             saver.wait()
             raise Interrupted(f"Training was told to stop, and saved step {step}. Run it again to go on from there.")
+        if pusher:
+            pusher.after_step(step, trainer.optimizer)
         meter.start()
     saver.wait()
+    if pusher:
+        pusher.finish()
 
 
 def _load(job: Job, trainer: Trainer, store: CheckpointStore) -> list[str]:

@@ -26,6 +26,7 @@ from lakemill_training.huggingface.weights import PretrainedWeights, weight_file
 from lakemill_training.job import Job
 from lakemill_training.launch.local import launch
 from lakemill_training.layout import check_batch, check_model
+from lakemill_training.sync.plan import plan_sync
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +132,7 @@ def run(context: StageContext) -> Outcome:
         resume=resume,
         origin=origin,
         s3=config.s3,
+        sync=plan_sync(config.sync, data.tokenizer),
     )
     _train(context, job, store)
 

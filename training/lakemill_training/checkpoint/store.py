@@ -143,9 +143,8 @@ class CheckpointStore:
         (self.folder(step) / _MANIFEST).write_json(stored | {"checksum": digest(stored)})
         (self.root / "latest.json").write_json({"step": step})
         names = {_MANIFEST, *(file.name for file in files)}
-        for child in self.folder(step).children():
-            if child.name not in names:  # left by an attempt with more ranks
-                child.delete()
+        for name in {info.uri.rpartition("/")[2] for info in self.folder(step).walk()} - names:
+            (self.folder(step) / name).delete()  # left by an attempt that was killed, or that had more ranks
 
     def prune(self, step: int, keep: int) -> None:
         """Keep the newest published checkpoints up to `step`, and remove all else before it."""

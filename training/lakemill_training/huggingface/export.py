@@ -27,7 +27,7 @@ def export(weights: TensorSource, model: Architecture, tokenizer: Path, folder: 
     groups = _group(stored_tensors(model))
     names = [f"model-{number + 1:05d}-of-{len(groups):05d}.safetensors" for number in range(len(groups))]
     for name, group in zip(names if len(groups) > 1 else [SINGLE], groups, strict=True):
-        save_tensors({key: _assemble(weights, stored) for key, stored in group.items()}, folder / name)
+        save_tensors({key: assemble(weights, stored) for key, stored in group.items()}, folder / name)
     if len(groups) > 1:
         files = {key: name for name, group in zip(names, groups, strict=True) for key in group}
         _write(folder / INDEX, {"metadata": {"total_size": 4 * model.parameters}, "weight_map": files})
@@ -50,7 +50,7 @@ def _group(tensors: dict[str, Stored]) -> list[dict[str, Stored]]:
     return groups
 
 
-def _assemble(weights: TensorSource, stored: Stored) -> np.ndarray:
+def assemble(weights: TensorSource, stored: Stored) -> np.ndarray:
     rows = np.concatenate([weights.read(name, Box.whole(shape)) for name, shape in stored.parts.items()])
     return np.ascontiguousarray(rows.T if stored.transposed else rows, np.float32)
 

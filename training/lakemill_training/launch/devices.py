@@ -1,6 +1,7 @@
 """Choosing a rank's device and precision, and joining the other ranks."""
 
 import os
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -45,4 +46,5 @@ def join(job: Job, meet: str, sink: Sink) -> tuple[Mesh, torch.dtype]:
 
 def leave(mesh: Mesh) -> None:
     """Wait for the others: rank 0 may still be publishing, and torchrun ends all ranks when one fails."""
-    all_reduce_(torch.zeros(1, device=mesh.device), mesh.world).item()
+    with suppress(RuntimeError):  # this rank's work is done, and a peer that has gone reports for itself
+        all_reduce_(torch.zeros(1, device=mesh.device), mesh.world).item()

@@ -1,7 +1,7 @@
 """Tensor-parallel layers. Each holds its rank's part of a dense layer's parameters, as plain tensors.
 
-A new layer draws the dense layer's initial values and keeps its part, so ranks that share a seed hold the very layer
-that `torch.nn` would have built.
+A new layer draws the dense layer's initial values and keeps its part, so ranks that share a seed hold the weights that
+`torch.nn` would have drawn.
 """
 
 from typing import Literal
@@ -97,7 +97,8 @@ class RowParallelLinear(SplitLayer):
         self._require_even("d_in", d_in)
         dense = nn.Linear(d_in, d_out, bias, dtype=dtype)
         self.register_parameter("weight", self._keep("weight", dense.weight, 1))
-        self.bias = dense.bias
+        # Zeros, so that the ranks' copies agree even if their seeds do not.
+        self.bias = nn.Parameter(torch.zeros(d_out, dtype=dtype)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         total = reduce_from(F.linear(x, self.weight), self.group, sequence=self.sequence)

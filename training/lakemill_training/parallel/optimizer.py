@@ -114,6 +114,10 @@ class ShardedAdamW:
         """This rank's part of the weights and moments. Together, the ranks give each element once."""
         return self._tensors(self._primary, moments=True)
 
+    def weights(self) -> Iterator[tuple[str, Box, Tensor]]:
+        """As `state`, without the moments."""
+        return self._tensors(self._primary, moments=False)
+
     def held_bytes(self) -> int:
         """The memory of this rank's master weights and moments."""
         return sum(tensor.nbytes for _, _, tensor in self._tensors(self._held, moments=True))

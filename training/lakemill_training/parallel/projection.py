@@ -5,7 +5,6 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.amp import custom_bwd, custom_fwd
 from torch.autograd import Function
 
 from lakemill_training.parallel.collectives import all_gather, copy_to, start_all_gather, start_reduce_scatter
@@ -20,7 +19,6 @@ class _GatherAndProject(Function):
     """
 
     @staticmethod
-    @custom_fwd(device_type="cuda")
     def forward(ctx: Any, shard: Tensor, group: Group, *parameters: Any) -> tuple[Tensor, ...]:
         weights, biases = parameters[::2], parameters[1::2]
         ctx.save_for_backward(shard, *weights)
@@ -29,15 +27,14 @@ class _GatherAndProject(Function):
         return tuple(F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
 
     @staticmethod
-    @custom_bwd(device_type="cuda")
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        shard, *weights = ctx.saved_tensors
+        shard, *weights = (saved.to(grads[0].dtype) for saved in ctx.saved_tensors)  # they differ under autocast
         flat = [grad.flatten(0, -2) for grad in grads]  # [tokens, outputs]
 
         x, gathering = start_all_gather(shard, ctx.group)
         partial = flat[0] @ weights[0]
         for grad, weight in zip(flat[1:], weights[1:], strict=True):
-            partial.addmm_(grad, weight.to(grad.dtype))
+            partial.addmm_(grad, weight)
         gathering.wait()
 
         grad_shard, scattering = start_reduce_scatter(partial.view(x.shape), ctx.group)

@@ -1,0 +1,114 @@
+"""The stage under real torchrun: signals, dead ranks and refusing disks."""
+
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from lakemill.artifacts import Trained
+from lakemill.errors import LakemillError
+from lakemill_training import stage
+from support import training_stage
+from support.processes import kill_tree, wait_for
+
+ENDLESS = {"train": {"steps": 1_000_000, "checkpoint_every": 5, "warmup_steps": 5}, "parallel": {"tensor": 2}}
+
+
+def checkpoints(folder):
+    manifests = folder.glob("home/pipelines/tiny/stages/work/checkpoints/*/manifest.json")
+    return sorted(int(path.parent.name.removeprefix("step-")) for path in manifests)
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def training(tmp_path):
+    """A stage process that has saved a checkpoint, and its descendants."""
+    command = [sys.executable, training_stage.__file__, tmp_path, json.dumps(ENDLESS)]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    try:
+        wait_for(lambda: checkpoints(tmp_path) or process.poll() is not None, "a checkpoint")
+        assert process.poll() is None, process.stderr.read()
+        yield process, psutil.Process(process.pid).children(recursive=True)
+    finally:
+        kill_tree(process)
+        process.stderr.close()
+
+
+def test_sigterm_saves_the_present_step_and_asks_for_a_retry(tmp_path, training):
+    process, family = training
+    process.terminate()
+    message = process.communicate(timeout=60)[1]
+    assert process.returncode == 75
+    assert f"saved step {checkpoints(tmp_path)[-1]}." in message
+    assert not any(map(is_running, family))
+
+
+def test_ranks_listen_only_on_loopback_and_die_with_a_killed_launcher(training):
+    process, family = training
+    assert len(family) == 3 and "torch.distributed.run" in family[0].cmdline()
+    assert family[-1].environ()["MALLOC_MMAP_MAX_"] == "0"
+    hosts = [each.laddr.ip for member in family for each in member.net_connections() if each.status == "LISTEN"]
+    assert hosts and all(ipaddress.ip_address(host).is_loopback for host in hosts)
+    process.kill()
+    wait_for(lambda: not any(map(is_running, family)), "the ranks to die", seconds=20)
+
+
+def test_when_one_rank_dies_all_end_promptly_with_that_cause(training):
+    process, family = training
+    next(each for each in family[1:] if each.environ()["RANK"] == "1").send_signal(signal.SIGKILL)
+    started = time.monotonic()
+    message = process.communicate(timeout=60)[1]
+    assert time.monotonic() - started < 25  # torchrun alone would give a stuck rank 30 seconds
+    assert process.returncode == 1
+    assert "Rank 1 was killed by SIGKILL" in message and "Traceback" not in message
+    assert not any(map(is_running, family))
+
+
+def test_a_nan_loss_ends_every_rank_and_leaves_no_model(tmp_path):
+    context = training_stage.context(tmp_path, train={"lr": 1e30, "checkpoint_every": 6}, parallel={"pipeline": 2})
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(LakemillError, match=r"Training diverged at step \d.*Lower train.lr"):
+        stage.run(context)
+    assert not context.attempt.exists() and not checkpoints(tmp_path)
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_is_named_and_a_retry_on_another_layout_ends_as_an_unbroken_run(tmp_path, caplog):
+    from transformers import AutoModelForCausalLM
+
+    context = training_stage.context(tmp_path, parallel={"tensor": 2})
+    full = Path(context.work.uri, "checkpoints/step-00000004/metrics.jsonl")
+    full.parent.mkdir(parents=True)
+    full.symlink_to("/dev/full")
+    with pytest.raises(LakemillError, match=r"step-00000004: No space left on device. The disk is full"):
+        stage.run(context)
+    full.unlink()
+
+    resumed = stage.run(training_stage.context(tmp_path)).read(Trained)
+    unbroken = stage.run(training_stage.context(tmp_path, work="other")).read(Trained)
+    assert "Cannot resume from the checkpoint of step 4" in caplog.text
+    assert (resumed.resumed_from, unbroken.resumed_from) == (2, None)
+    assert [checkpoint.step for checkpoint in resumed.checkpoints] == [4, 6]
+    lines, expected = training_stage.read_metrics(resumed), training_stage.read_metrics(unbroken)
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
+    assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], abs=1e-4)
+    figures = {"loss", "grad_norm", "lr", "tokens_per_second", "utilization", "peak_memory_gib", "val_loss"}
+    assert set(lines[-1]) == {"step", *figures} and min(lines[-1].values()) > 0
+    models = [AutoModelForCausalLM.from_pretrained(each.export) for each in (resumed, unbroken)]
+    ids = torch.arange(16).unsqueeze(0)
+    torch.testing.assert_close(models[0](ids).logits, models[1](ids).logits, atol=1e-3, rtol=0)

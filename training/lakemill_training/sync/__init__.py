@@ -1,0 +1,1 @@
+"""Pushing the weights to a running server during training."""
