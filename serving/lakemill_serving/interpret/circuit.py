@@ -163,12 +163,12 @@ class _Search:
         if inhibitors := self._inputs("s_inhibition", "v"):
             repetition = ("induction", "duplicate_token")
             self._sweep("s_inhibition_values", repetition, inhibitors, read_at="S2")
-            self._sweep("s_inhibition_keys", repetition, self._inputs("s_inhibition", "k"), only_new=True)
+            self._sweep("s_inhibition_keys", repetition, self._inputs("s_inhibition", "k"))
         if induction := self._inputs("induction", "k"):
             self._sweep("induction_keys", ("previous_token",), induction, read_at="S2")
         if movers:
             self._knock_out(self.classes["name_mover"])
-            self._sweep("logits_without_name_movers", ("backup_name_mover",), only_new=True)
+            self._sweep("logits_without_name_movers", ("backup_name_mover",))
 
     def _inputs(self, role: str, which: Literal["q", "k", "v"]) -> list[Receiver]:
         return [Receiver(head, which) for head in self.classes[role]]
@@ -180,12 +180,7 @@ class _Search:
             self._contrasts[index] = replace(contrast, base=base)
 
     def _sweep(
-        self,
-        name: str,
-        roles: tuple[str, ...],
-        receivers: Sequence[Receiver] = (),
-        read_at: str = "END",
-        only_new: bool = False,
+        self, name: str, roles: tuple[str, ...], receivers: Sequence[Receiver] = (), read_at: str = "END"
     ) -> None:
         at = ROLES[roles[0]].at
         effects = self._effects(name, at, receivers, read_at)
@@ -194,8 +189,8 @@ class _Search:
         matters = (means.abs() >= self._threshold) & (means.abs() > _STANDARD_ERRORS * errors)
         heads = [Head(*index) for index in matters.nonzero().tolist()]
         for head in sorted(heads, key=lambda head: -abs(means[head].item())):
-            if only_new and (head, at) in self.nodes:
-                continue
+            if any(found.role and (found.head, found.position) == (str(head), at) for found in self.evidence):
+                continue  # a head keeps the first class that it earns at a position
             self.nodes.add((head, at))
             effect, attention = means[head].item(), self._attention(head, at)
             favourite = max(attention, key=lambda position: attention[position])

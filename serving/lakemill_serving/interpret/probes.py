@@ -1,4 +1,4 @@
-"""Linear probes on the activations of contrast pairs. `pairs` is [pair, 2, width]: the positive text, then the negative."""
+"""Linear probes on contrast pairs. `pairs` is [pair, 2, width]: the positive text, then the negative."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class ProbeScores:
 
 
 def score_probes(pairs: Tensor, labels: Tensor, training: Tensor, seed: int) -> ProbeScores:
-    """Fit on the pairs that the mask `training` marks, and score on the rest. A label says that the positive is true."""
+    """Fit on the pairs that `training` marks, and score on the rest. A label says that the positive is true."""
     # Each side is standardised apart, or the probe would only learn which side it is looking at.
     pairs = ((pairs - pairs[training].mean(0)) / pairs[training].std(0).clamp(min=1e-6)).float()
     fit, held_out = pairs[training], pairs[~training]

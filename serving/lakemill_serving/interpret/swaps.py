@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from collections import Counter
 from typing import Any
 
 import networkx as nx
@@ -51,6 +52,10 @@ class SwapGraph(Report):
         """A place for each prompt in the unit square."""
         places = nx.spring_layout(nx.from_numpy_array(np.array(self.weights)), k=2 / len(self.prompts) ** 0.5, seed=0)
         return [(float(x + 1) / 2, float(y + 1) / 2) for x, y in places.values()]
+
+    def _commonest_first(self, feature: str) -> list[str]:
+        """Ordered like the communities, so that matching groups tend to share a colour."""
+        return [value for value, _ in Counter(self.features[feature].values).most_common()]
 
     def __str__(self) -> str:
         lines = [
