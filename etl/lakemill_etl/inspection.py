@@ -56,11 +56,12 @@ def preview(file: Location, options: ReadOptions) -> Iterator[dict[str, Any]]:
 
 def dump(home: "Home", name: str) -> Iterator[dict[str, Any]]:
     from lakemill_etl.tables.parts import read_part
-    from lakemill_etl.tables.store import Tables
+    from lakemill_etl.tables.store import existing_table
 
-    if not home.pipeline.exists():
+    found = existing_table(home, "raw")
+    if found is None:
         raise UsageError(f'Pipeline "{home.config.name}" has no tables in {home.root} yet. Start with: lakemill run')
-    tables = Tables(home)
+    tables = found[0]
     table = tables.find(name)
     for part in tables.parts(table) if table else []:
         for rows in read_part(home.locate(part.uri)):

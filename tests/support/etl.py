@@ -4,6 +4,7 @@ import json
 import uuid
 from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 from lakemill.config.loading import validate
 from lakemill.home import Home
@@ -21,6 +22,10 @@ def write_jsonl(path, rows):
 
 def documents(count, start=0):
     return [{"id": f"d{n}", "text": f"Document {n} tells of the number {n * n}."} for n in range(start, start + count)]
+
+
+def without_spark():
+    return mock.patch("lakemill_etl.spark.jobs.spark_context", side_effect=AssertionError("this needed Spark"))
 
 
 def stage(name):

@@ -12,7 +12,7 @@ from lakemill.storage import Location
 from lakemill_etl.curation import rules, split
 from lakemill_etl.curation.split import Spares
 from lakemill_etl.spark.jobs import Addressed
-from lakemill_etl.tables.parts import Part, read_part, text_bytes, write_part
+from lakemill_etl.tables.parts import Part, below, gathered, read_part, text_bytes, write_part
 from lakemill_etl.tables.schemas import SCHEMAS
 
 _BATCH_BYTES = 32 << 20
@@ -97,23 +97,12 @@ def _onward(plan: Plan, rows: pa.Table) -> Addressed:
 
 
 def _batches(scan: Scan) -> Iterator[pa.Table]:
-    pending: list[pa.Table] = []
-    size = 0
-    for file in scan.files:
-        for rows in read_part(file):
-            pending.append(rows.cast(split.HISTORY) if scan.is_history else _prepared(rows, scan.ends))
-            size += rows.nbytes
-            if size >= _BATCH_BYTES:
-                yield pa.concat_tables(pending)
-                pending, size = [], 0
-    if pending:
-        yield pa.concat_tables(pending)
+    for rows in gathered((rows for file in scan.files for rows in read_part(file)), _BATCH_BYTES):
+        yield rows.cast(split.HISTORY) if scan.is_history else _prepared(rows, scan.ends)
 
 
 def _prepared(rows: pa.Table, ends: Mapping[str, int] | None) -> pa.Table:
-    if ends is not None:
-        end = pa.array(list(ends.values()), pa.int64()).take(pc.index_in(rows["input"], pa.array(list(ends))))
-        rows = rows.filter(pc.less(rows["position"], end))
+    rows = rows if ends is None else below(rows, ends)
     rows = rows.cast(SCHEMAS["raw"]).append_column("reason", pa.nulls(len(rows), pa.string()))
     return rules.drop(rows, rows["tombstone"].to_numpy(), "tombstone")
 

@@ -9,10 +9,11 @@ from pyiceberg.table import Table
 
 from lakemill.artifacts import Record
 from lakemill.hashing import digest
+from lakemill.home import Home
 from lakemill.leases import Lease
 from lakemill_etl.ingestion.outcome import Landed
 from lakemill_etl.tables.parts import Part
-from lakemill_etl.tables.store import Tables, retrying
+from lakemill_etl.tables.store import Tables, existing_table, retrying
 
 PREFIX = "lakemill.source."
 _GENERATION = "lakemill.generation"  # a property of `curated`: the one that new rows get
@@ -57,6 +58,11 @@ def read_ledger(tables: Tables, raw: Table | None, source: str) -> Ledger:
     if (uri := pointer(raw, source)) is None:
         return Ledger()
     return Ledger.model_validate_json(gzip.decompress(tables.home.locate(uri).read_bytes()))
+
+
+def stored_ledger(home: Home, source: str) -> Ledger:
+    found = existing_table(home, "raw")
+    return read_ledger(*found, source) if found else Ledger()
 
 
 def writers_lease(tables: Tables) -> Lease:

@@ -65,7 +65,7 @@ def why_empty(home: Home, source: Source, listing: Listing) -> str:
         )
     if home.locate(source.path or "").exists():
         return f"{source.path} holds no files to read. Add some, or correct {key}.path."
-    problem = "matches no files" if _GLOB.search(source.path or "") else "does not exist"
+    problem = "matches no files" if _split_glob(home, source.path or "")[1] else "does not exist"
     return f"{source.path} {problem}. Correct {key}.path."
 
 

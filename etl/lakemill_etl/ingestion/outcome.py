@@ -10,6 +10,7 @@ from lakemill.config import Config
 from lakemill.config.sources import Source
 from lakemill.errors import UsageError
 from lakemill.hashing import digest
+from lakemill.home import Home
 from lakemill.stage import Outcome
 from lakemill_etl.readers.rows import FOUND_BUT_UNUSABLE
 
@@ -107,3 +108,13 @@ def outcome(tally: Tally, landed: dict[str, Landed], *, changed: bool, **more: A
 
 def landed_in(result: Outcome) -> dict[str, Landed]:
     return {name: Landed.model_validate(source) for name, source in result.details["sources"].items()}
+
+
+def announce(home: Home, stage: str, result: Outcome) -> Outcome:
+    """Add `new_data`: whether the rows differ from when this stage last ended, whoever committed them since."""
+    file = home.pipeline / "ingested" / f"{stage}.json"
+    new = any(source.accepted for source in landed_in(result).values())
+    if new := new and not (file.exists() and file.read_json() == result.content_id):
+        file.write_json(result.content_id)
+    summary = "rows committed earlier are new to this run" if new and result.idle else result.summary
+    return result.model_copy(update={"outputs": result.outputs | {"new_data": new}, "summary": summary})

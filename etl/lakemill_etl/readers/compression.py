@@ -15,6 +15,7 @@ from lakemill_etl.readers.rows import MEGABYTE, BadFile, ReadOptions
 
 BUFFER_BYTES = 1 << 20
 _FREE_EXPANSION = 100 * MEGABYTE  # up to here, any ratio is harmless
+_SUSPICIOUS_RATIO = 25
 
 
 def _zstd(file: BinaryIO) -> Any:
@@ -83,10 +84,9 @@ class _Expanding(io.RawIOBase):
         ratio, consumed = self._options.max_expansion, 0
         with suppress(ValueError):  # a decoder may close the file at its end
             consumed = self._stored.tell()
-        if not consumed or self._produced <= ratio * consumed:
-            return
-        if self._produced > _FREE_EXPANSION:
+        if consumed and self._produced > max(ratio * consumed, _FREE_EXPANSION):
             raise BadFile("expands_too_much", f"it expands over {ratio} times; raise ingest.max_expansion")
-        if self._look_ahead:  # decompressing is far quicker than parsing millions of rows only to discard them
+        # Decompressing twice is far quicker than parsing millions of rows only to discard them.
+        if self._look_ahead and self._produced > max(_SUSPICIOUS_RATIO * consumed, MEGABYTE):
             self._look_ahead()
             self._look_ahead = None

@@ -2,11 +2,7 @@
 
 import sys
 
-
-class _NoPandas:
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
+from lakemill_etl.spark.imports import pandas_hidden
 
 
 def main() -> None:
@@ -20,10 +16,8 @@ def main() -> None:
 
     import lakemill_etl.readers  # noqa: F401
 
-    # pyarrow imports pandas, which takes most of a second, the first time it builds an array, unless it finds none.
-    sys.meta_path.insert(0, _NoPandas())
-    pyarrow.array([0])
-    del sys.meta_path[0]
+    with pandas_hidden():
+        pyarrow.array([0])  # pyarrow looks for pandas when it builds its first array
     manager()
 
 

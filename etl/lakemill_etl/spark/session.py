@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING
@@ -13,6 +14,7 @@ from lakemill import secrets
 from lakemill.config.sources import Spark
 from lakemill.errors import LakemillError
 from lakemill.progress import progress
+from lakemill_etl.spark.imports import pandas_hidden
 from lakemill_etl.spark.java import find_java
 
 if TYPE_CHECKING:
@@ -78,6 +80,9 @@ def _start(settings: Spark) -> "SparkContext":
     global _output
     from pyspark import SparkConf, SparkContext
     from pyspark.java_gateway import launch_gateway
+
+    with pandas_hidden(), warnings.catch_warnings(action="ignore"), suppress(ImportError):
+        import pyspark.testing.utils  # noqa: F401 (the first call to the JVM would import it, and warn about pandas)
 
     local = settings.master.startswith("local")
     loopback = local or settings.master.startswith(("spark://127.0.0.1:", "spark://localhost:"))

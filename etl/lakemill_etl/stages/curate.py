@@ -17,7 +17,7 @@ from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.outcome import Landed, landed_in
 from lakemill_etl.tables.catalog import CONFLICTS
 from lakemill_etl.tables.parts import Part
-from lakemill_etl.tables.store import DROPPED_WITH, RAW_TAG, Tables, retrying
+from lakemill_etl.tables.store import CURATED_WITH, RAW_TAG, Tables, retrying
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,8 @@ def run(context: StageContext) -> Outcome:
     context.confirm_lease()
     dropped = tables.load("dropped")
     dropped_id = _replace(tables, dropped, done.parts["dropped"], {}, {})
-    snapshot_id = _replace(tables, curated, done.parts["curated"], properties, {DROPPED_WITH: str(dropped_id)})
+    companions = {CURATED_WITH["raw"]: str(raw_snapshot_id), CURATED_WITH["dropped"]: str(dropped_id)}
+    snapshot_id = _replace(tables, curated, done.parts["curated"], properties, companions)
 
     groups = sorted((*group, totals.documents, totals.id_sums) for group, totals in done.totals.items())
     held_out = sorted((p.partition, p.id_range, p.uri) for p in done.parts["curated"] if p.partition[1] == VALIDATION)

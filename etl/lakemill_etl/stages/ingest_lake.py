@@ -11,10 +11,10 @@ from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.iceberg_source import load_table
 from lakemill_etl.ingestion.lake import LakeUpdate, place_of
 from lakemill_etl.ingestion.listing import Listing, list_files, why_empty
-from lakemill_etl.ingestion.outcome import Tally, outcome, report_rejects
+from lakemill_etl.ingestion.outcome import Tally, announce, outcome, report_rejects
 from lakemill_etl.spark.java import find_java
 from lakemill_etl.tables.catalog import warn_if_machine_local
-from lakemill_etl.tables.store import Tables
+from lakemill_etl.tables.store import Tables, existing_table
 
 log = logging.getLogger(__name__)
 
@@ -26,20 +26,18 @@ def pin(home: Home) -> dict[str, Any]:
         return {}
     find_java()
     warn_if_machine_local(home)
-    tables = Tables(home)
-    tables.find("raw")
-    return {source.name: list_source(tables, source).model_dump(mode="json") for source in _sources(home)}
+    existing_table(home, "raw")
+    return {source.name: list_source(home, source).model_dump(mode="json") for source in _sources(home)}
 
 
-def list_source(tables: Tables, source: Source) -> Listing:
+def list_source(home: Home, source: Source) -> Listing:
     """What a source holds now. Nothing is acceptable only while the rows of earlier runs are kept."""
-    home = tables.home
     if source.iceberg:
         return Listing(snapshot_id=load_table(home, source).metadata.current_snapshot_id)
     listing = list_files(home, source)
     if not listing.files:
         problem = why_empty(home, source, listing)
-        earlier = ledgers.read_ledger(tables, tables.find("raw"), source.name)
+        earlier = ledgers.stored_ledger(home, source.name)
         if source.on_delete == "drop" or earlier.place != place_of(source) or not earlier.accepted:
             raise UsageError(problem)
         log.warning("%s Going on with the %s rows read from it earlier.", problem, f"{earlier.accepted:,}")
@@ -47,6 +45,10 @@ def list_source(tables: Tables, source: Source) -> Listing:
 
 
 def run(context: StageContext) -> Outcome:
+    return announce(context.home, "ingest_lake", _ingest(context))
+
+
+def _ingest(context: StageContext) -> Outcome:
     sources = _sources(context.home)
     if not sources:
         return outcome(Tally(), {}, changed=False, files=0, skipped=0, skipped_files=[])

@@ -1,7 +1,7 @@
 """Writing and reading a table's Parquet files. This needs no catalog, so executors can do it."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import TracebackType
@@ -102,6 +102,25 @@ def read_part(
             f"The table file {file} is missing or damaged ({error}). Every Spark worker must see home at the same "
             "path. If the file is lost, restore it from a backup, or give the source a new name to read it afresh."
         ) from error
+
+
+def gathered(pieces: Iterable[pa.Table], target_bytes: int) -> Iterator[pa.Table]:
+    """The same rows in fewer, larger tables."""
+    pending: list[pa.Table] = []
+    size = 0
+    for rows in pieces:
+        pending.append(rows)
+        if (size := size + rows.nbytes) >= target_bytes:
+            yield pa.concat_tables(pending)
+            pending, size = [], 0
+    if pending:
+        yield pa.concat_tables(pending)
+
+
+def below(rows: pa.Table, ends: Mapping[str, int]) -> pa.Table:
+    """The rows whose position is below their input's end."""
+    inputs, offsets = pa.array(list(ends), pa.string()), pa.array(list(ends.values()), pa.int64())
+    return rows.filter(pc.less(rows["position"], offsets.take(pc.index_in(rows["input"], inputs))))
 
 
 def text_bytes(table: pa.Table) -> int:

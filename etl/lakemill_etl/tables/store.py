@@ -1,5 +1,6 @@
 """Opening the pipeline's tables, listing their files and committing to them."""
 
+import os
 import random
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -19,7 +20,7 @@ from pyiceberg.typedef import Record
 from lakemill.errors import LakemillError, UsageError
 from lakemill.home import Home
 from lakemill.storage import Location
-from lakemill_etl.tables.catalog import CONFLICTS, catalog_errors, connect, describe
+from lakemill_etl.tables.catalog import CONFLICTS, catalog_errors, connect, describe, sqlite_file
 from lakemill_etl.tables.fileio import from_iceberg, to_iceberg
 from lakemill_etl.tables.parts import Part
 from lakemill_etl.tables.schemas import PARTITIONS, SCHEMAS
@@ -27,7 +28,8 @@ from lakemill_etl.tables.schemas import PARTITIONS, SCHEMAS
 T = TypeVar("T")
 
 RAW_TAG = "lakemill-curated-"  # then a snapshot id: `stream` expires old snapshots of `raw`, but no tagged one
-DROPPED_WITH = "lakemill.dropped-snapshot-id"  # in the summary of a snapshot of `curated`
+# In the summary of a snapshot of `curated`: the snapshots of other tables that go with it.
+CURATED_WITH = {"raw": "lakemill.raw-snapshot-id", "dropped": "lakemill.dropped-snapshot-id"}
 _OWNER = "lakemill.pipeline"
 _DOC_ID = 1  # its field id, in every table that has one
 _ATTEMPTS = 12
@@ -69,6 +71,10 @@ class Tables:
                 f"{owner or 'another program'}. Give this pipeline another name, or another catalog."
             )
         return table
+
+    def owns(self, table: Table) -> bool:
+        """False in a home that was copied or moved."""
+        return table.properties.get(_OWNER) == self.home.pipeline.uri
 
     def load(self, name: str) -> Table:
         """The table as it is now, created if need be."""
@@ -141,6 +147,16 @@ class Tables:
             partition_spec=PartitionSpec(*fields),
             properties=_PROPERTIES | {_OWNER: self.home.pipeline.uri},
         )
+
+
+def existing_table(home: Home, name: str) -> tuple[Tables, Table] | None:
+    """For looking only: this makes no SQLite file where there is none."""
+    settings = home.config.catalog
+    if settings.type == "sqlite" and settings.uri is None and not os.path.exists(sqlite_file(home)):
+        return None
+    tables = Tables(home)
+    table = tables.find(name)
+    return (tables, table) if table else None
 
 
 def retrying(attempt: Callable[[], T]) -> T:

@@ -1,0 +1,210 @@
+"""Reading one topic into the tables. Any number of these may run at once, and any may be killed at any moment."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Self
+
+import pyarrow as pa
+from pyiceberg.table import Table
+
+from lakemill.config.sources import Source
+from lakemill.errors import LakemillError, UsageError
+from lakemill_etl.ingestion import ledger as ledgers
+from lakemill_etl.ingestion.ledger import Ledger
+from lakemill_etl.ingestion.outcome import Tally, check_field, check_share
+from lakemill_etl.readers.rows import MEGABYTE, ReadOptions
+from lakemill_etl.streaming import upkeep
+from lakemill_etl.streaming.batch import Batch
+from lakemill_etl.streaming.position import find_start, input_name, partitions_of
+from lakemill_etl.streaming.topic import PositionLost, Topic
+from lakemill_etl.tables.catalog import CONFLICTS
+from lakemill_etl.tables.parts import Part, write_part
+from lakemill_etl.tables.schemas import SCHEMAS
+from lakemill_etl.tables.store import Tables
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_CHECKS = 5.0  # of the broker's health and the topic's partitions
+_NO_END = 1 << 63
+
+
+class Ingester:
+    def __init__(self, tables: Tables, source: Source) -> None:
+        assert source.kafka
+        self._tables, self._config, self._source, self._kafka = tables, tables.home.config, source, source.kafka
+        self._options = ReadOptions.of(source, self._config.ingest)
+        self._connections = ExitStack()
+        self._group: Topic | None = None
+        self._ends: Mapping[int, int] | None = None
+        self._settled = False  # the stored ledger has had this source's topic and settings
+        self._mirror_failed = False
+        self._on_commit: Callable[[Tally], None] = lambda tally: None
+        self.tally = Tally()  # of the rows that this ingester committed
+        self.changed = False
+
+    def __enter__(self) -> Self:
+        self._topic = self._connections.enter_context(Topic(self._source))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connections.close()
+
+    def catch_up(self, ends: Mapping[int, int], report: Callable[[int], None] = lambda count: None) -> None:
+        """Read up to these offsets."""
+        self._ends = ends
+        self._restart()
+        while self._is_behind() or not self._commit():
+            self._step()
+            if time.monotonic() - self._progressed > self._kafka.timeout_seconds:
+                self._commit()
+                raise self._topic.failure(TimeoutError())
+            report(sum(tally.accepted + tally.rejected for tally in (self.tally, self._batch.tally)))
+        self._mirror(self._start.ledger)
+
+    def follow(self, stop: threading.Event, committed: Callable[[Tally], None]) -> None:
+        """Read until `stop` is set, and then commit what has been read."""
+        self._on_commit = committed
+        self._restart()
+        self._commit()
+        checked = time.monotonic()
+        while not stop.is_set():
+            self._step()
+            if self._batch.opened and time.monotonic() - self._batch.opened >= self._config.ingest.commit_seconds:
+                self._commit()
+            if time.monotonic() - checked >= _SECONDS_BETWEEN_CHECKS:
+                self._check_broker()
+                checked = time.monotonic()
+        self._commit()
+
+    def _restart(self) -> None:
+        """Drop what is uncommitted, and go on from what the table says."""
+        with ledgers.writers_lease(self._tables):
+            raw = self._tables.load("raw")
+            self._pointer = ledgers.pointer(raw, self._source.name)
+            self._stored = ledgers.read_ledger(self._tables, raw, self._source.name)
+            ledgers.settle_rejects(self._tables, self._source.name)
+        self._start = find_start(self._config, self._source, self._topic, self._stored)
+        if self._settled and self._start.keep_below is not None:
+            raise UsageError(f'Another process now reads source "{self._source.name}" with other settings. Restart.')
+        self._settled = self._pointer is not None and self._start.keep_below is None
+        self._offsets = {number: self._start.offset(number) for number in self._start.bounds}
+        self._stops = {
+            number: _NO_END if self._ends is None else min(self._ends.get(number, 0), end)
+            for number, (_, end) in self._start.bounds.items()
+        }
+        self._batch = Batch(self._kafka, self._options)
+        self._topic.seek({number: offset for number, offset in self._offsets.items() if offset < self._stops[number]})
+        self._progressed = time.monotonic()
+
+    def _is_behind(self) -> bool:
+        return any(offset < self._stops[number] for number, offset in self._offsets.items())
+
+    def _step(self) -> None:
+        """Poll once, and commit if the batch is full."""
+        before = dict(self._offsets)
+        try:
+            self._read()
+        except PositionLost:
+            if self._commit():
+                self._restart()
+        if self._batch.size >= self._config.ingest.commit_megabytes * MEGABYTE:
+            self._commit()
+        if self._offsets != before:
+            self._progressed = time.monotonic()
+
+    def _read(self) -> None:
+        polled = self._topic.poll()
+        for number, messages in polled.items():
+            stop = self._stops[number]
+            wanted = messages if messages[-1].offset < stop else [each for each in messages if each.offset < stop]
+            self._batch.add(input_name(self._start.ledger, number), wanted)
+            self._offsets[number] = min(messages[-1].offset + 1, stop)
+        for number, stop in self._stops.items():
+            if not polled and self._offsets[number] < stop:
+                self._offsets[number] = min(self._topic.position(number) or self._offsets[number], stop)
+            if number in polled and self._offsets[number] >= stop:
+                self._topic.pause(number)
+
+    def _check_broker(self) -> None:
+        try:
+            bounds = self._topic.bounds()
+        except LakemillError:
+            self._commit()
+            raise
+        if bounds.keys() != self._offsets.keys() and self._commit():
+            self._restart()
+
+    def _commit(self) -> bool:
+        """Land the batch. If another consumer got there first, restart from its offsets and return False."""
+        start, batch = self._start, self._batch
+        offsets = {input_name(start.ledger, number): offset for number, offset in self._offsets.items()}
+        if start.ledger == self._stored and all(start.ledger.inputs[name].offset == offsets[name] for name in offsets):
+            return True
+        self._check(batch.tally)
+        ledger = None
+        with ledgers.writers_lease(self._tables):
+            raw = self._tables.load("raw")
+            if ledgers.pointer(raw, self._source.name) == self._pointer:
+                with suppress(*CONFLICTS):
+                    ledger = self._land(raw, offsets)
+        if ledger is None:
+            self._restart()
+            return False
+        self.tally.add(batch.tally)
+        self.changed |= bool(batch.size) or start.keep_below is not None
+        self._stored, self._settled = ledger, True
+        self._start = replace(start, ledger=ledger, keep_below=None)
+        self._batch = Batch(self._kafka, self._options)
+        if self._ends is None:
+            self._mirror(ledger)
+        self._on_commit(batch.tally)
+        return True
+
+    def _check(self, tally: Tally) -> None:
+        has_documents = bool(tally.accepted or (self._start.keep_below is None and self._start.ledger.accepted))
+        check_field(self._config, self._source, tally, ever_found=has_documents)
+        if self._ends is not None or not has_documents:  # a burst of bad messages must not stop a running stream
+            whole = Tally()
+            whole.add(self.tally)
+            whole.add(tally)
+            check_share(self._config, self._source, whole, has_documents=has_documents)
+
+    def _land(self, raw: Table, offsets: dict[str, int]) -> Ledger:
+        tables, name, ledger = self._tables, self._source.name, self._start.ledger
+        held = [part for part in tables.parts(raw) if part.partition[0] == name]
+        parts, rejects = held, self._stored.rejects
+        if (ends := self._start.keep_below) is not None:
+            parts, rejects = upkeep.trim(tables, "raw", parts, ends), upkeep.trim(tables, "rejects", rejects, ends)
+            ledger = ledger.model_copy(update={"inputs": upkeep.recount(tables, parts, ledger.inputs)})
+        generation = ledgers.current_generation(tables)
+        new_rows, new_rejects = self._batch.tables(name, generation)
+        parts = upkeep.merge_small(tables, "raw", parts) + self._write("raw", new_rows)
+        rejects = upkeep.merge_small(tables, "rejects", rejects) + self._write("rejects", new_rejects)
+        ledger = ledger.model_copy(
+            update={"inputs": self._batch.advance(ledger, offsets, generation), "rejects": rejects}
+        )
+        ledgers.commit_source(tables, raw, name, ledger, set(parts) - set(held), set(held) - set(parts), "stream")
+        self._pointer = ledgers.pointer(raw, name)
+        with suppress(*CONFLICTS):
+            upkeep.forget_old_snapshots(tables, raw)
+            if rejects != self._stored.rejects:
+                ledgers.settle_rejects(tables, name)
+                upkeep.forget_old_snapshots(tables, tables.load("rejects"))
+        return ledger
+
+    def _write(self, table: str, rows: pa.Table) -> list[Part]:
+        return write_part(self._tables.data(table), rows, SCHEMAS[table], (self._source.name,))
+
+    def _mirror(self, ledger: Ledger) -> None:
+        group = self._kafka.group or f"lakemill.{self._config.name}.{self._source.name}"
+        try:
+            self._group = self._group or self._connections.enter_context(Topic(self._source, group))
+            self._group.mirror({number: item.offset for number, item in partitions_of(ledger).items()})
+        except LakemillError as error:
+            if not self._mirror_failed:
+                log.warning('The rows are committed, but consumer group "%s" was not told. %s', group, error)
+            self._mirror_failed = True

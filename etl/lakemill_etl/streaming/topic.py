@@ -1,0 +1,169 @@
+"""One topic, through kafka-python, with a time limit on every call and errors that name the broker."""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from difflib import get_close_matches
+from typing import Any, NamedTuple, Self, TypeVar
+
+from kafka import KafkaConsumer, TopicPartition
+from kafka.consumer.fetcher import ConsumerRecord
+from kafka.errors import KafkaConfigurationError, LogTruncationError, OffsetOutOfRangeError
+from kafka.structs import OffsetAndMetadata
+
+from lakemill import secrets
+from lakemill.config.sources import Source
+from lakemill.errors import LakemillError, UsageError
+
+T = TypeVar("T")
+
+DEFAULTS = {
+    "client_id": "lakemill",
+    "isolation_level": "read_committed",
+    "allow_auto_create_topics": False,
+    "metadata_max_age_ms": 10_000,  # so that a new partition is seen soon
+    "fetch_max_wait_ms": 100,
+    "max_poll_records": 5000,
+    "metrics_enabled": False,
+}
+_OURS = {"group_id": None, "enable_auto_commit": False, "auto_offset_reset": "none"}
+_POLL_MILLISECONDS = 200
+
+
+class Bounds(NamedTuple):
+    earliest: int
+    end: int  # the offset that the next committed message will have
+
+
+class PositionLost(Exception):
+    """The broker no longer has the offset that was being read."""
+
+
+class Topic:
+    def __init__(self, source: Source, group: str | None = None) -> None:
+        assert source.kafka
+        self._source, self._kafka, self.name = source.name, source.kafka, source.kafka.topic
+        logging.getLogger("kafka").setLevel(logging.CRITICAL)  # it logs each retry; failures are raised as well
+        options = self._options() | {"group_id": group}
+        self._consumer = self._call(lambda: KafkaConsumer(**options))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(LakemillError):
+            self._call(lambda: self._consumer.close(autocommit=False, timeout_ms=1000), seconds=2)
+
+    def bounds(self) -> dict[int, Bounds]:
+        def ask() -> dict[int, Bounds]:
+            partitions = [self._partition(number) for number in sorted(self._consumer.partitions_for_topic(self.name))]
+            if not partitions:
+                raise UsageError(
+                    f'There is no topic "{self.name}" at {self._servers}, or this client may not see it. '
+                    f'Create it, or correct the topic of source "{self._source}".'
+                )
+            earliest, end = self._consumer.beginning_offsets(partitions), self._consumer.end_offsets(partitions)
+            return {each.partition: Bounds(earliest[each], end[each]) for each in partitions}
+
+        return self._call(ask)
+
+    def seek(self, offsets: Mapping[int, int]) -> None:
+        """Read these partitions, and no others, from these offsets."""
+        self._consumer.assign([self._partition(number) for number in offsets])
+        for number, offset in offsets.items():
+            self._consumer.seek(self._partition(number), offset)
+            self._consumer.resume(self._partition(number))
+
+    def pause(self, partition: int) -> None:
+        self._consumer.pause(self._partition(partition))
+
+    def poll(self) -> dict[int, list[ConsumerRecord]]:
+        try:
+            return {each.partition: found for each, found in self._consumer.poll(_POLL_MILLISECONDS).items()}
+        except (OffsetOutOfRangeError, LogTruncationError) as error:
+            raise PositionLost from error
+        except Exception as error:
+            raise self.failure(error) from error
+
+    def position(self, partition: int) -> int | None:
+        """The next offset to be read. It passes gaps that hold no message, such as transaction markers."""
+        try:
+            return self._consumer.position(self._partition(partition), timeout_ms=_POLL_MILLISECONDS)
+        except LogTruncationError as error:
+            raise PositionLost from error
+
+    def messages_at(self, offsets: Mapping[int, int]) -> dict[int, ConsumerRecord]:
+        """The message at each offset, but for those that compaction has removed."""
+        found, waiting, deadline = {}, set(offsets), time.monotonic() + self._kafka.timeout_seconds
+        self.seek(offsets)
+        while waiting:
+            for partition, messages in self.poll().items():
+                if messages[0].offset == offsets[partition]:
+                    found[partition] = messages[0]
+            for partition in [each for each in waiting if (self.position(each) or 0) > offsets[each]]:
+                waiting.remove(partition)
+                self.pause(partition)
+            if waiting and time.monotonic() > deadline:
+                raise self.failure(TimeoutError())
+        return found
+
+    def mirror(self, offsets: Mapping[int, int]) -> None:
+        """Tell the consumer group, which only lag monitors read."""
+        marks = {self._partition(number): OffsetAndMetadata(offset, "", -1) for number, offset in offsets.items()}
+        self._call(lambda: self._consumer.commit(marks, timeout_ms=self._kafka.timeout_seconds * 900))
+
+    def failure(self, error: Exception) -> LakemillError:
+        if isinstance(error, KafkaConfigurationError | TypeError | ValueError | AssertionError | FileNotFoundError):
+            return UsageError(secrets.scrub(f'The kafka.client options of source "{self._source}" are wrong: {error}.'))
+        timed_out = "Timeout" in type(error).__name__
+        cause = f"no answer within {self._kafka.timeout_seconds:g} seconds" if timed_out else str(error) or repr(error)
+        return LakemillError(
+            secrets.scrub(
+                f'Cannot read topic "{self.name}" from Kafka at {self._servers}: {cause}. Check that the broker is up, '
+                f'and the bootstrap_servers and the client\'s security options of source "{self._source}".'
+            )
+        )
+
+    @property
+    def _servers(self) -> str:
+        servers = self._kafka.bootstrap_servers
+        return servers if isinstance(servers, str) else ",".join(servers)
+
+    def _partition(self, number: int) -> TopicPartition:
+        return TopicPartition(self.name, number)
+
+    def _options(self) -> dict[str, Any]:
+        client = dict(self._kafka.client)
+        reserved = {*_OURS, "bootstrap_servers", "key_deserializer", "value_deserializer"}
+        for name in client:
+            if name in reserved or name not in KafkaConsumer.DEFAULT_CONFIG:
+                near = get_close_matches(name.replace(".", "_"), KafkaConsumer.DEFAULT_CONFIG.keys() - reserved, 1)
+                hint = f'Did you mean "{near[0]}"?' if near and name not in reserved else "Remove it."
+                why = "lakemill sets itself" if name in reserved else "kafka-python does not know"
+                raise UsageError(f'Source "{self._source}" has the kafka.client option "{name}", which {why}. {hint}')
+        if version := client.get("api_version"):  # YAML has no tuples
+            client["api_version"] = tuple(int(number) for number in re.findall(r"\d+", str(version)))
+        ours = {"bootstrap_servers": self._servers, "bootstrap_timeout_ms": int(self._kafka.timeout_seconds * 900)}
+        return DEFAULTS | ours | client | _OURS
+
+    def _call(self, action: Callable[[], T], seconds: float | None = None) -> T:
+        """Several of kafka-python's calls wait for a broker without limit, so each runs in a thread of its own."""
+        result: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                result.set_result(action())
+            except Exception as error:
+                result.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        try:
+            return result.result(seconds or self._kafka.timeout_seconds)
+        except LakemillError:
+            raise
+        except Exception as error:
+            raise self.failure(error) from error

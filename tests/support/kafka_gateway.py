@@ -1,0 +1,64 @@
+"""TLS and SASL/PLAIN in front of the mock Kafka cluster, which has neither."""
+
+import socket
+import socketserver
+import ssl
+import struct
+import subprocess
+import threading
+from contextlib import contextmanager, suppress
+
+_API_VERSIONS, _HANDSHAKE, _AUTHENTICATE, _REFUSED = 18, 17, 36, 58
+
+
+def _receive(stream):
+    size = stream.read(4)
+    return stream.read(struct.unpack(">i", size)[0]) if size else None
+
+
+def _framed(message):
+    return struct.pack(">i", len(message)) + message
+
+
+@contextmanager
+def secure_gateway(mock, folder, user, password):
+    """Yields the gateway's address and its certificate."""
+    certificate, key = folder / "broker.pem", folder / "broker.key"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=broker -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    host, port = mock.servers.split(":")
+
+    def relay(client, broker):
+        requests, answers, known = client.makefile("rb"), broker.makefile("rb"), False
+        while request := _receive(requests):
+            api, version, correlation = struct.unpack(">hh4s", request[:8])
+            if api == _HANDSHAKE:
+                answer = correlation + struct.pack(">hih", 0, 1, 5) + b"PLAIN"
+            elif api == _AUTHENTICATE:
+                known = request.endswith(f"\0{user}\0{password}".encode())
+                answer = correlation + struct.pack(">hhi", 0 if known else _REFUSED, -1, 0) + bytes(8 * version)
+            elif known or api == _API_VERSIONS:
+                broker.sendall(_framed(request))
+                answer = _receive(answers)
+            else:
+                return
+            client.sendall(_framed(answer))
+
+    def handle(connection, *_):
+        with (
+            suppress(OSError, TypeError),
+            tls.wrap_socket(connection, server_side=True) as client,
+            socket.create_connection((host, int(port))) as broker,
+        ):
+            relay(client, broker)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handle) as gateway:
+        gateway.daemon_threads = True
+        threading.Thread(target=gateway.serve_forever, daemon=True).start()
+        mock.advertise(gateway.server_address[1])
+        try:
+            yield f"127.0.0.1:{gateway.server_address[1]}", certificate
+        finally:
+            gateway.shutdown()
