@@ -144,6 +144,8 @@ class _Sweeper:
     def sweep(self, stage: str) -> int:
         freed = 0
         for entry in (self.home.stages / stage).children():
+            if not entry.name.isalnum():  # not a fingerprint
+                continue
             manifest, used = read_manifest(entry / "manifest.json"), _References()
             if manifest:
                 used.add(manifest.model_dump())

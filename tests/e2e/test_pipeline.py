@@ -14,7 +14,7 @@ from lakemill import IndexedDataset
 from support.pipelines import mlflow_client, paragraphs, statuses, write_pipeline
 from support.processes import lakemill, lakemill_json
 
-STEPS = 150
+STEPS = 300
 LOAD_WITHOUT_LAKEMILL = """
 import sys
 sys.modules.update(lakemill=None, lakemill_serving=None)

@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 from mlflow import MlflowClient
 
@@ -13,7 +15,7 @@ from lakemill.graph import stage_named, stages_until
 from support.pipelines import mlflow_client, write_pipeline
 from support.processes import LAKEMILL, free_port, kill_tree, server, wait_for
 
-STEPS = 600
+STEPS = 400
 
 
 @pytest.fixture(scope="module")
@@ -37,20 +39,38 @@ def steps(client):
     return sorted(metric.step for run in runs(client) for metric in client.get_metric_history(run.info.run_id, "loss"))
 
 
+def last_checkpoint(work):
+    return max((int(file.parent.name[-8:]) for file in work.glob("checkpoints/*/manifest.json")), default=0)
+
+
+def advance(processes, seconds):
+    """Let processes run for a moment, and leave them frozen."""
+    for process in processes:
+        process.resume()
+    time.sleep(seconds)
+    for process in processes:
+        process.suspend()
+
+
 def test_a_killed_training_and_a_retried_register_give_one_run_one_value_a_step_and_one_version(config):
     shape = ["train.global_batch=4", "train.micro_batch=4"]
-    run = prepared(config, "r", f"train.steps={STEPS}", "train.checkpoint_every=200", *shape)
+    run = prepared(config, "r", f"train.steps={STEPS}", "train.checkpoint_every=100", *shape)
     training = subprocess.Popen([LAKEMILL, "stage", "train", "--run-id=r", "-c", config])
-    wait_for(Path(config.parent, ".lakemill/mlflow/mlflow.db").exists, "the database")
-    client = mlflow_client(config)
-    wait_for(lambda: runs(client) and "checkpoint.200" in runs(client)[0].data.tags, "a checkpoint", pause=0.05)
-    kill_tree(training)
-    logged = steps(client)[-1]
+    try:
+        work = Path(wait_for(lambda: getattr(run.records().get("train"), "work", None), "training"))
+        wait_for(lambda: last_checkpoint(work), "a checkpoint", pause=0.005)
+        ranks = psutil.Process(training.pid).children(recursive=True)
+        advance(ranks, 0)
+        wait_for(Path(config.parent, ".lakemill/mlflow/mlflow.db").exists, "the database")
+        client = mlflow_client(config)
+        # The ranks creep on until MLflow holds steps that the last checkpoint does not.
+        wait_for(lambda: len(steps(client)) > last_checkpoint(work) or advance(ranks, 0.03), "later steps", pause=1)
+    finally:
+        kill_tree(training)
     assert run.result().status == "failed"
 
-    resumed_from = run_stage(run, stage_named("train")).outcome.outputs["resumed_from"]
-    assert 200 <= resumed_from < STEPS
-    assert logged > 200, "steps past the checkpoint had reached MLflow"
+    saved = last_checkpoint(work)
+    assert run_stage(run, stage_named("train")).outcome.outputs["resumed_from"] == saved < STEPS
     for name in ("evaluate", "register", "register"):
         run_stage(run, stage_named(name))
     assert (len(runs(client)), steps(client)) == (1, list(range(1, STEPS + 1)))

@@ -53,6 +53,6 @@ def statuses(result):
 
 def stage_record(config, stage, since=0):
     """A stage's newest stored record, from a run that wrote it after `since`."""
-    files = [f for f in Path(config).parent.glob(f".lakemill/pipelines/*/runs/*/stages/{stage}.json")]
+    files = Path(config).parent.glob(f".lakemill/pipelines/*/runs/*/stages/{stage}.json")
     newest = max(files, key=lambda file: file.stat().st_mtime, default=None)
     return json.loads(newest.read_text()) if newest and newest.stat().st_mtime > since else None

@@ -21,7 +21,8 @@ from lakemill.orchestration.airflow import build_dags
 CONFIG = "name: p\nsources: [{name: docs, path: lake}]\n"
 ECHO = f"""#!{sys.executable}
 import json, os, sys
-print(json.dumps({{"status": "ran", "error": "why", "outputs": {{"argv": json.dumps(sys.argv[1:]), "big": [0] * 9999}}}}))
+outputs = {{"argv": json.dumps(sys.argv[1:]), "big": [0] * 9999}}
+print(json.dumps({{"status": "ran", "error": "why", "outputs": outputs}}))
 sys.exit(int(os.environ.get("STATUS", 0)))
 """
 
