@@ -89,4 +89,8 @@ def doc_ids(home: Home, shards: Iterable[Shard]) -> np.ndarray:
 
 
 def _changed_sections(champion: Champion, config: Config) -> set[str]:
-    return {name for name, section in config.recipe().items() if champion.recipe.get(name) != section}
+    defaults = Config(name=config.name, sources=config.sources).recipe() | {"weights": {}}
+    # A key that the champion's release did not have counts as its default.
+    return {
+        name for name, section in config.recipe().items() if defaults[name] | champion.recipe.get(name, {}) != section
+    }

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lakemill.config import Config
@@ -60,12 +61,17 @@ def load_folder(folder: str | Path, name: str, *, device: str = "cpu") -> Loaded
         raise UsageError(f"{folder} is not a model folder: it has no config.json. `lakemill models export` writes one.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(
             f"Cannot load {name}: {cause}\nName an alias, a version, a model folder or a Hugging Face model id."
         ) from error
+    model, report = loaded
+    if report["missing_keys"]:  # transformers would fill them at random
+        raise UsageError(f"Cannot load {name}: its weights lack {min(report['missing_keys'])}. Export it again.")
     return LoadedModel(model.to(device).eval(), tokenizer, name)
 
 
