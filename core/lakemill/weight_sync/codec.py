@@ -7,7 +7,7 @@ a float32 `NAME:scale` with one factor for each row.
 import base64
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import ml_dtypes
@@ -34,9 +34,11 @@ class Description(BaseModel, frozen=True):
     tokenizer: dict[str, Any]  # tokenizer.json
 
 
-def encode(tensors: Mapping[str, np.ndarray], description: Description, precision: Literal["bf16", "fp8"]) -> bytes:
+def encode(
+    tensors: Iterable[tuple[str, np.ndarray]], description: Description, precision: Literal["bf16", "fp8"]
+) -> bytes:
     stored = {}
-    for name, values in tensors.items():
+    for name, values in tensors:
         if precision == "fp8" and values.ndim == 2 and _EMBEDDINGS.isdisjoint(name.split(".")):
             peaks = np.abs(values).max(axis=1, keepdims=True).astype(np.float32)
             stored[name + _SCALE] = scale = np.maximum(peaks / _LARGEST_FP8, np.finfo(np.float32).tiny)

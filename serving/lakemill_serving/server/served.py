@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from lakemill.errors import UsageError
 from lakemill_serving.loading import LoadedModel
-from lakemill_serving.server import packed
+from lakemill_serving.server import packed, tuning
 
 PREVIEW = "preview"
 
@@ -35,6 +35,7 @@ class Served:
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = True  # an end-of-document marker in a prompt is text, as it is in training
         packed.adopt(model, label)
+        tuning.tune(model)
         ends = model.generation_config.eos_token_id
         return cls(model, tokenizer, label, version, (ends,) if isinstance(ends, int) else tuple(ends or ()))
 

@@ -12,7 +12,9 @@ _CONTEXT_TOKENS = 4  # some tokenizers drop the space that begins a text, so tok
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._ids = list(before[-_CONTEXT_TOKENS:])
+        # A character has up to four bytes, so one of these begins with a whole one.
+        tails = [list(before[-_CONTEXT_TOKENS - extra :]) for extra in range(4)]
+        self._ids = next((ids for ids in tails if not tokenizer.decode(ids).startswith(_UNFINISHED)), tails[0])
         self._given = len(self._ids)  # the text of this many of `_ids` has been given out
 
     def add(self, token: int) -> str:
@@ -28,7 +30,7 @@ class Detokenizer:
     def rest(self) -> str:
         """What has not been given out, whole or not."""
         old, new = (self._tokenizer.decode(ids) for ids in (self._ids[: self._given], self._ids))
-        return new[len(commonprefix([old, new])) :]
+        return new[len(commonprefix([old, new])) :]  # noqa: RUF071 (these are not paths)
 
 
 class StopFilter:
