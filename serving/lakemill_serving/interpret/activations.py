@@ -5,7 +5,7 @@ what the change can reach: later layers, later positions and, in the last layer,
 through at once, along a leading "variant" dimension. A batch holds prompts of one length, so nothing is padded.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,7 +44,7 @@ class Trace:
         return Trace(self.ids, {key: value for key, value in self.kept.items() if key[1] >= first})
 
 
-def run(network: Network, ids: Tensor, keep: Collection[Site] = REPLAYABLE, edits: Edits | None = None) -> Trace:
+def run(network: Network, ids: Tensor, keep: tuple[Site, ...] = REPLAYABLE, edits: Edits | None = None) -> Trace:
     kept: dict[tuple[Site, int], Tensor] = {}
 
     def tap(site: Site, layer: int, value: Tensor) -> Tensor:
