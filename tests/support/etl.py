@@ -6,12 +6,20 @@ from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
+import psutil
+
 from lakemill.config.loading import validate
 from lakemill.home import Home
 from lakemill.stage import Outcome, StageContext
 from lakemill_etl.inspection import dump
 
 STAGES = ("ingest_lake", "ingest_stream", "curate", "fit_tokenizer", "tokenize")
+TINY_MODEL = {
+    "tokenizer": {"vocab_size": 300},
+    "model": {"layers": 1, "hidden": 32, "heads": 2},
+    "train": {"steps": 4, "seq_len": 16, "global_batch": 4, "micro_batch": 4},
+    "parallel": {"tensor": 1},
+}
 
 
 def write_jsonl(path, rows):
@@ -22,6 +30,12 @@ def write_jsonl(path, rows):
 
 def documents(count, start=0):
     return [{"id": f"d{n}", "text": f"Document {n} tells of the number {n * n}."} for n in range(start, start + count)]
+
+
+def addresses_served():
+    """The addresses that this process's descendants listen on."""
+    sockets = [each for child in psutil.Process().children(recursive=True) for each in child.net_connections()]
+    return {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
 def without_spark():

@@ -87,7 +87,7 @@ class Topic:
         if self._real:
             self._admin(lambda admin: admin.delete_records([TopicPartition(self.name, partition, below)]))
         while (earliest := self.watermarks(partition)[0]) < below:
-            self.send([(partition, None, b'{"text": "%s"}' % (b"padding " * 100_000))])
+            self.send([(partition, None, b'{"text": "%s"}' % (b"padding " * 30_000))])
         return earliest
 
     def send_in_transaction(self, partition, value):
@@ -134,7 +134,7 @@ class Topic:
             client.close()
 
     def _produce(self, messages, compression="none"):
-        producer = Producer({"bootstrap.servers": self.servers, "compression.type": compression})
+        producer = Producer({"bootstrap.servers": self.servers, "compression.type": compression, "linger.ms": 500})
         for partition, key, value, timestamp in messages:
             producer.produce(self.name, value, key, partition, timestamp=timestamp)
         assert producer.flush(60) == 0

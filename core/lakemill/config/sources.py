@@ -59,7 +59,7 @@ class Catalog(Section):
 
     @model_validator(mode="after")
     def _uri_fits_type(self) -> Self:
-        starts = {"sqlite": "sqlite:///", "postgres": "postgres", "glue": "http", "rest": "http"}[self.type]
+        starts = {"sqlite": "sqlite:////", "postgres": "postgres", "glue": "http", "rest": "http"}[self.type]
         if self.uri is None and self.type in ("postgres", "rest"):
             raise ValueError(f"of type {self.type} needs a uri")
         if self.uri is not None and not self.uri.startswith(starts):

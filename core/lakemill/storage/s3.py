@@ -4,6 +4,7 @@ import io
 import os
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +23,7 @@ from lakemill.storage.location import FileInfo, Location
 _ABSENT = {"404", "NoSuchKey"}
 _LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
 _READ_BYTES = 4 << 20
+_CONNECTIONS = 8
 
 
 @cache
@@ -55,6 +57,8 @@ class S3Location(Location):
         except (ClientError, BotoCoreError, Boto3Error) as error:
             if isinstance(error, ClientError) and error.response["Error"]["Code"] in _ABSENT:
                 raise FileNotFoundError(2, "No such object", self.uri) from None
+            if isinstance(error, ClientError) and error.response["Error"]["Code"] in _LOST_RACE:
+                raise LakemillError(f"{self.uri} was replaced while it was being read. Run again.") from None
             raise LakemillError(
                 f"Cannot use {self.uri}: {error}. Check the bucket, the AWS credentials and s3.endpoint_url."
             ) from error
@@ -109,9 +113,11 @@ class S3Location(Location):
                     condition = {"IfMatch": current["ETag"]}
                 s3.put_object(Bucket=self._bucket, Key=self._key, Body=data, **condition)
             except ClientError as error:
-                if error.response["Error"]["Code"] in _LOST_RACE | _ABSENT:
-                    return False
-                raise
+                if error.response["Error"]["Code"] not in _LOST_RACE | _ABSENT:
+                    raise
+                # If the answer to a first attempt was lost, boto3's retry lost the race to that very write.
+                retried = error.response["ResponseMetadata"].get("RetryAttempts", 0) > 0
+                return retried and self.exists() and self.read_bytes() == data
         return True
 
     def children(self) -> list[Self]:
@@ -132,9 +138,12 @@ class S3Location(Location):
                     yield FileInfo(uri, item["Size"], item["LastModified"].timestamp(), item["ETag"].strip('"'))
 
     def delete(self) -> None:
-        for info in list(self.walk()):
-            with self._s3() as s3:
-                s3.delete_object(Bucket=self._bucket, Key=self._at(info.uri)._key)
+        def remove(key: str) -> None:
+            with self._s3() as s3:  # not delete_objects, whose checksum many S3-compatible stores refuse
+                s3.delete_object(Bucket=self._bucket, Key=key)
+
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            list(pool.map(remove, [self._at(info.uri)._key for info in self.walk()]))
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
@@ -152,7 +161,8 @@ class S3Location(Location):
         root = _cache_folder() / digest([(info.uri, info.version) for info in files]) / self.name
         for info in files:
             path = Path(os.path.normpath(f"{root}/{info.uri.removeprefix(self.uri)}"))
-            if path.is_relative_to(root) and not path.exists():  # a key may hold ".."
+            whole = path.is_file() and path.stat().st_size == info.size
+            if path.is_relative_to(root) and not whole:  # a key may hold ".."
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with self._s3() as s3:  # boto3 downloads under another name and then renames
                     s3.download_file(self._bucket, self._at(info.uri)._key, str(path))

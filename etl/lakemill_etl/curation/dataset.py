@@ -24,7 +24,7 @@ class Documents:
 
     def read(self) -> Iterator[pa.Table]:
         for file, _ in self.files:
-            yield from read_part(file, ["doc_id", "text"], self.ids)
+            yield from read_part(file, ["doc_id", "text"], None if self.ids == ALL_IDS else self.ids)
 
     def divided(self, count: int) -> Iterator["Documents"]:
         """Equal ranges of doc_id, which depend on nothing but `count`."""

@@ -191,6 +191,8 @@ class LakeUpdate:
         return kept + [(part, names) for parts, names in zip(rewritten, survivors, strict=True) for part in parts]
 
     def _write_failures(self) -> list[Holding]:
+        if not self._failures:
+            return []
         buffer = RowBuffer("rejects", ("origin", "input", "reason", "detail"))
         buffer.rows = [(name, name, row.reason, row.detail) for name, row in self._failures.items()]
         rows = buffer.take(source=self.source.name, position=WHOLE_FILE)

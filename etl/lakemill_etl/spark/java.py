@@ -27,10 +27,12 @@ def find_java() -> Java:
     homes = [os.environ.get("JAVA_HOME"), bundled / "lib" / "jvm", bundled]
     programs = [home and Path(home, "bin", "java") for home in homes]
     programs.insert(1, shutil.which("java"))
-    found = [java for program in programs if program and (java := _inspect(Path(program).resolve()))]
-    for java in found:
-        if java.version >= OLDEST:
-            return java
+    found = []
+    for program in programs:
+        if program and (java := _inspect(Path(program).resolve())):
+            if java.version >= OLDEST:
+                return java
+            found.append(java)
     problem = f"{found[0].home} is Java {found[0].version}" if found else "there is none in JAVA_HOME or on PATH"
     raise UsageError(f"Spark needs Java {OLDEST} or newer, and {problem}. Install it with: {_installer(bundled)}")
 

@@ -101,6 +101,10 @@ def _watched(context: "SparkContext", title: str) -> Iterator[None]:
             yield
         except (Py4JError, PySparkException, ConnectionError) as error:
             raise _explain(title, error) from error
+        except KeyboardInterrupt:
+            with suppress(Exception):
+                context.cancelAllJobs()
+            raise
         finally:
             done.set()
             watcher.join(5)

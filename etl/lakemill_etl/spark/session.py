@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import signal
 import sys
 import tempfile
 import warnings
@@ -94,7 +95,7 @@ def _start(settings: Spark) -> "SparkContext":
         environment["SPARK_LOCAL_IP"] = "127.0.0.1"
     _output = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the JVM)
     logging.getLogger("py4j").setLevel(logging.CRITICAL)
-    gateway = None
+    gateway, on_interrupt = None, signal.getsignal(signal.SIGINT)
     try:
         with _environment(environment):
             gateway = launch_gateway(conf, {"stdout": _output, "stderr": _output})
@@ -105,6 +106,9 @@ def _start(settings: Spark) -> "SparkContext":
             f"Spark did not start with master {settings.master}. Check spark.master and spark.conf. "
             f"It said:\n{jvm_output() or error}"
         ) from error
+    finally:
+        if on_interrupt is not None and signal.getsignal(signal.SIGINT) is not on_interrupt:
+            signal.signal(signal.SIGINT, on_interrupt)  # pyspark's own handler would outlast its context
 
 
 def _is_alive(context: "SparkContext") -> bool:

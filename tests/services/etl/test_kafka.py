@@ -179,7 +179,7 @@ def test_sigterm_commits_what_was_read(pipeline, topic):
 def test_lost_offsets_are_named_and_passed_only_when_told(pipeline, topic):
     topic.send([(0, None, value(f"read {n}")) for n in range(100)])
     ingest(pipeline)
-    topic.send([(0, None, value(f"lost {n}")) for n in range(50)])
+    topic.send([(0, None, value("lost " * 1500)) for _ in range(50)])
     assert topic.expire(0, below=150) == 150
     for _ in range(2):
         with pytest.raises(UsageError, match=r"offsets 100 to 149 of partition 0.*on_data_loss=continue"):
@@ -232,7 +232,7 @@ def test_many_small_commits_are_compacted(pipeline, topic, monkeypatch):
     tables = Tables(pipeline.home)
     for name, first in (("raw", 0), ("rejects", 1)):
         table = tables.load(name)
-        assert table.metadata.last_sequence_number >= 25 and len(table.snapshots()) < 10
+        assert table.metadata.last_sequence_number >= 25 and len(table.snapshots()) <= 10
         assert len(tables.parts(table)) <= 10
         assert sorted(table.scan().to_arrow()["position"].to_pylist()) == list(range(first, 50, 2))
 

@@ -16,7 +16,7 @@ from lakemill_etl.ingestion import ledger, pieces
 from lakemill_etl.ingestion.listing import decoded, list_files
 from lakemill_etl.spark import jobs
 from lakemill_etl.spark.java import find_java
-from support.etl import Pipeline, documents, without_spark, write_jsonl
+from support.etl import Pipeline, addresses_served, documents, without_spark, write_jsonl
 
 
 @pytest.fixture
@@ -227,6 +227,11 @@ def test_an_iceberg_table_is_followed_through_appends_deletes_and_renames(tmp_pa
 def test_a_failure_in_an_executor_comes_back_as_one_line(pipeline):
     with pytest.raises(LakemillError, match=r"^Reading failed: \[Errno 21\] Is a directory: .*lake'$"):
         jobs.run_each(pipeline.home.config.spark, "Reading", open, [str(pipeline.lake)])
+
+
+def test_local_spark_listens_only_on_loopback(pipeline):
+    assert jobs.run_each(pipeline.home.config.spark, "Negating", abs, [-1, -2]) == [1, 2]
+    assert addresses_served() == {"127.0.0.1"}
 
 
 def test_an_old_java_is_passed_over_and_its_absence_names_a_command(tmp_path, monkeypatch):

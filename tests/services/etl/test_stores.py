@@ -1,0 +1,163 @@
+"""S3 on MinIO, and each kind of catalog."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import boto3
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lakemill.config.operations import S3
+from lakemill.errors import LakemillError, UsageError
+from lakemill.storage import locate
+from lakemill_etl import health
+from lakemill_etl.expiry import expire
+from lakemill_etl.ingestion import pieces
+from lakemill_etl.stages import curate, tokenize
+from lakemill_etl.tables.catalog import CONFLICTS
+from lakemill_etl.tables.store import Tables
+from support import stores
+from support.etl import TINY_MODEL, Pipeline, documents, write_jsonl
+from support.processes import free_port, lakemill, lakemill_json
+from support.rest_catalog import rest_catalog
+
+
+@pytest.fixture(scope="module")
+def endpoint(tmp_path_factory):
+    with stores.minio(tmp_path_factory.mktemp("minio")) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def postgres(tmp_path_factory):
+    with stores.postgres(tmp_path_factory.mktemp("postgres")) as uri:
+        yield {"type": "postgres", "uri": uri}
+
+
+@pytest.fixture
+def glue(tmp_path):
+    with stores.moto(tmp_path) as url:
+        yield {"type": "glue", "uri": url}
+
+
+@pytest.fixture
+def rest(tmp_path):
+    with rest_catalog(tmp_path, "a-rest-token") as url:
+        yield {"type": "rest", "uri": url, "properties": {"token": "a-rest-token"}}
+
+
+@pytest.fixture
+def bucket(endpoint, tmp_path, monkeypatch):
+    for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    return locate(stores.new_bucket(endpoint), S3(endpoint_url=endpoint))
+
+
+@pytest.fixture(params=["local", "s3"])
+def root(request, tmp_path):
+    return request.getfixturevalue("bucket") / "root" if request.param == "s3" else locate(tmp_path / "root")
+
+
+def test_s3_behaves_as_a_local_folder_does(root):
+    assert not root.exists() and root.children() == [] and list(root.walk()) == []
+    with pytest.raises(FileNotFoundError):
+        (root / "absent").read_bytes()
+    odd = root / "a" / "b c+%20=[é]#?.txt"
+    odd.write_bytes(b"0123456789")
+    with (root / "ab").writing() as folder:
+        (folder / "inner").mkdir()
+        (folder / "inner" / "empty").touch()
+    assert [child.name for child in root.children()] == ["a", "ab"]
+    assert [(info.uri, info.size) for info in (root / "a").walk()] == [(odd.uri, 10)]
+    with odd.open() as file:
+        assert (file.seek(-3, 2), file.read(), file.seek(2), file.read(2)) == (7, b"789", 2, b"23")
+    assert (root / "ab" / "inner" / "empty").open().read() == b""
+    assert (root.fetch() / "a" / odd.name).read_bytes() == b"0123456789"
+    odd.write_bytes(b"9876543210")
+    assert odd.fetch().read_bytes() == b"9876543210"
+    (root / "a").delete()
+    assert [info.uri for info in root.walk()] == [f"{root}/ab/inner/empty"]
+
+
+def test_of_racing_swaps_one_wins(root):
+    file, current = root / "lease", None
+    for turn in range(5):
+        with ThreadPoolExecutor(6) as pool:
+            claims = [f"{turn} {n}".encode() for n in range(6)]
+            won = list(pool.map(file.swap, [current] * 6, claims))
+        assert sum(won) == 1
+        current = file.read_bytes()
+        assert current == claims[won.index(True)]
+
+
+def test_s3_failures_name_their_cause(bucket, endpoint):
+    with pytest.raises(LakemillError, match="NoSuchBucket"):
+        locate("s3://no-such-bucket/lake", S3(endpoint_url=endpoint)).exists()
+    (bucket / "file").write_bytes(b"one")
+    with (bucket / "file").open() as reading, pytest.raises(LakemillError, match="was replaced while"):
+        (bucket / "file").write_bytes(b"two")
+        reading.read()
+
+
+def test_an_s3_lake_and_home_give_the_shards_that_local_ones_do(bucket, endpoint, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(pieces, "SPAN_BYTES", 4000)
+    local = Pipeline(tmp_path / "local", tokenizer={"vocab_size": 300})
+    write_jsonl(local.lake / "day=1" / "a b%20+.jsonl", [*documents(100), {"text": None}])
+    pq.write_table(pa.Table.from_pylist(documents(100, 50)), local.lake / "b.parquet", row_group_size=10)
+    for file in local.lake.rglob("*.*"):
+        (bucket / "lake" / str(file.relative_to(local.lake))).write_bytes(file.read_bytes())
+    name = bucket.uri.removeprefix("s3://")
+    boto3.client("s3", endpoint_url=endpoint).upload_fileobj(io.BytesIO(), name, "lake/empty-folder/")
+    remote = Pipeline(tmp_path, tokenizer={"vocab_size": 300}, home=f"{bucket}/home", s3={"endpoint_url": endpoint})
+    remote.source["path"] = f"{bucket}/lake/**/*.*"
+
+    assert remote.run("tokenize").content_id == local.run("tokenize").content_id
+    assert "Set catalog.type" in caplog.text
+    assert expire(remote.home, set(), dry_run=False) == 0
+    assert all(remote.rows(table) == local.rows(table) for table in ("raw", "rejects", "curated", "dropped"))
+    assert remote.ingest().idle and tokenize.reuse(remote.context("tokenize"), remote.outcomes["tokenize"])
+
+
+@pytest.mark.parametrize("kind", ["postgres", "glue", "rest"])
+def test_a_catalog_takes_every_kind_of_commit(kind, request, tmp_path):
+    settings = {"name": "Each-Kind", "catalog": request.getfixturevalue(kind)}
+    pipeline = Pipeline(tmp_path, **settings)
+    write_jsonl(pipeline.lake / "a.jsonl", [*documents(10), {"text": ""}])
+    first = pipeline.run("curate")
+    write_jsonl(pipeline.lake / "a.jsonl", documents(20))
+    assert pipeline.run("curate").outputs["kept"] == len(pipeline.rows("raw")) == 20
+    assert curate.reuse(pipeline.context("curate"), first)
+    assert expire(pipeline.home, set(), dry_run=False) > 0
+    assert len(pipeline.rows("curated")) == 10 and pipeline.rows("rejects") == []
+    assert not list(tmp_path.rglob("catalog.db"))
+
+    tables = Tables(pipeline.home)
+    one, other = tables.load("rejects"), tables.load("rejects")
+    tables.commit(one)
+    with pytest.raises(CONFLICTS):
+        tables.commit(other)
+    with pytest.raises(UsageError, match=r"belongs to .* another name"):
+        Pipeline(tmp_path / "other-home", **settings).ingest()
+
+
+@pytest.mark.parametrize(("kind", "uri"), [("postgres", "postgresql://me:hush-hush@%s/db"), ("rest", "http://%s")])
+def test_an_unreachable_catalog_is_refused_without_its_password(tmp_path, kind, uri):
+    pipeline = Pipeline(tmp_path, catalog={"type": kind, "uri": uri % f"127.0.0.1:{free_port()}"})
+    for check in (pipeline.ingest, dict(health.checks(pipeline.home))["catalog"]):
+        with pytest.raises(LakemillError, match=f"Cannot use the {kind} catalog") as refusal:
+            check()
+        assert "hush-hush" not in str(refusal.value)
+
+
+def test_the_whole_pipeline_runs_with_lake_and_home_on_s3(bucket, endpoint, postgres, tmp_path):
+    (bucket / "lake" / "a.jsonl").write_bytes(write_jsonl(tmp_path / "a.jsonl", documents(300)).read_bytes())
+    pipeline = Pipeline(tmp_path, home=f"{bucket}/home", s3={"endpoint_url": endpoint}, catalog=postgres, **TINY_MODEL)
+    pipeline.source["path"] = f"{bucket}/lake"
+    config = pipeline.save()
+    stages = lakemill_json("run", "-c", config)["stages"]
+    assert stages["promote"]["outputs"]["champion"] == 1
+    assert all(shard["prefix"].startswith(f"{bucket}/home/") for shard in stages["tokenize"]["outputs"]["shards"])
+    assert lakemill_json("run", "-c", config)["status"] == "up_to_date"
+    assert len(lakemill("data", "dump", "curated", "-c", config).stdout.splitlines()) == 300
+    assert not any(b"catalog-password" in pipeline.home.locate(info.uri).read_bytes() for info in bucket.walk())
