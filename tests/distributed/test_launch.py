@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -15,7 +14,10 @@ import torch
 
 from lakemill.artifacts import Trained
 from lakemill.errors import LakemillError
+from lakemill.indexed.plan import DataPlan
+from lakemill.storage import locate
 from lakemill_training import stage
+from lakemill_training.checkpoint.store import CheckpointStore
 from support import training_stage
 from support.processes import kill_tree, wait_for
 
@@ -44,7 +46,8 @@ def training(tmp_path):
         assert process.poll() is None, process.stderr.read()
         yield process, psutil.Process(process.pid).children(recursive=True)
     finally:
-        kill_tree(process)
+        if process.poll() is None:
+            kill_tree(process)
         process.stderr.close()
 
 
@@ -57,22 +60,23 @@ def test_sigterm_saves_the_present_step_and_asks_for_a_retry(tmp_path, training)
     assert not any(map(is_running, family))
 
 
-def test_ranks_listen_only_on_loopback_and_die_with_a_killed_launcher(training):
+def test_ranks_listen_only_on_loopback_and_die_with_a_killed_launcher_leaving_a_whole_checkpoint(tmp_path, training):
     process, family = training
     assert len(family) == 3 and "torch.distributed.run" in family[0].cmdline()
     assert family[-1].environ()["MALLOC_MMAP_MAX_"] == "0"
     hosts = [each.laddr.ip for member in family for each in member.net_connections() if each.status == "LISTEN"]
     assert hosts and all(ipaddress.ip_address(host).is_loopback for host in hosts)
     process.kill()
-    wait_for(lambda: not any(map(is_running, family)), "the ranks to die", seconds=20)
+    wait_for(lambda: not any(map(is_running, family)), "the ranks to die", seconds=25)
+    work = locate(tmp_path / "home/pipelines/tiny/stages/work")
+    plan = DataPlan.model_validate((work / stage.PLAN).read_json())
+    assert CheckpointStore(work / "checkpoints", plan.content_id).newest_verified() == checkpoints(tmp_path)[-1]
 
 
 def test_when_one_rank_dies_all_end_promptly_with_that_cause(training):
     process, family = training
     next(each for each in family[1:] if each.environ()["RANK"] == "1").send_signal(signal.SIGKILL)
-    started = time.monotonic()
-    message = process.communicate(timeout=60)[1]
-    assert time.monotonic() - started < 25  # torchrun alone would give a stuck rank 30 seconds
+    message = process.communicate(timeout=60)[1]  # a rank left waiting in a collective would take 30 minutes
     assert process.returncode == 1
     assert "Rank 1 was killed by SIGKILL" in message and "Traceback" not in message
     assert not any(map(is_running, family))

@@ -67,13 +67,13 @@ def configure(folder, **sections):
     return Config.model_validate(values, context={"folder": folder})
 
 
-def context(folder, shards=None, *, parent=None, tokenizer=None, work="work", **sections):
+def context(folder, shards=None, *, parent=None, fitted=None, work="work", **sections):
     """A new attempt. Contexts with the same folder and `work` share their checkpoints."""
     home = Home.open(configure(folder, **sections))
     if shards is None:
         held_out = write_shard(folder / "validation", documents(8, seed=1), split="validation")
         shards = [write_shard(folder / "train", documents(60)), held_out]
-    tokenizer = tokenizer or {
+    fitted = fitted or {
         "tokenizer": str(byte_tokenizer(folder / "tokenizer")),
         "eod_id": EOD,
         "vocab_size": VOCAB,
@@ -83,8 +83,8 @@ def context(folder, shards=None, *, parent=None, tokenizer=None, work="work", **
     )
     upstream = {
         "curate": Outcome.of(curated),
-        "fit_tokenizer": Outcome(outputs=tokenizer, content_id="tokenizer"),
-        "tokenize": Outcome.of(Tokenized(**tokenizer, shards=shards)),
+        "fit_tokenizer": Outcome(outputs=fitted, content_id="tokenizer"),
+        "tokenize": Outcome.of(Tokenized(**fitted, shards=shards)),
     }
     place = home.stages / work
     return StageContext(home, "run", place / uuid.uuid4().hex, place, work, stage.pin(home), upstream, parent=parent)

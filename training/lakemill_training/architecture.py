@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 from lakemill.artifacts import Record
+from lakemill.config.section import Count
 from lakemill.config.training import Model
 from lakemill.errors import UsageError
 
@@ -12,14 +13,14 @@ Shape = tuple[int, ...]
 
 class Architecture(Record):
     family: Literal["llama", "gpt2"]
-    vocab: int
-    positions: int  # the longest sequence: for GPT-2, the rows of its position table
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    ffn_hidden: int
+    vocab: Count
+    positions: Count  # the longest sequence: for GPT-2, the rows of its position table
+    layers: Count
+    hidden: Count
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    ffn_hidden: Count
     tied: bool
     norm_eps: float = 1e-5
     rope_base: float = 10_000.0

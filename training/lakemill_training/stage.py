@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import harmonic_mean
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 from lakemill.artifacts import Record, Tokenized, Trained
 from lakemill.config import Config
 from lakemill.errors import UsageError
-from lakemill.hashing import digest
+from lakemill.hashing import digest, file_digest
 from lakemill.home import Home
 from lakemill.progress import Report, progress
 from lakemill.stage import Outcome, StageContext
 from lakemill_training.architecture import Architecture, design
 from lakemill_training.checkpoint.store import CheckpointStore
-from lakemill_training.data.content import stored_digest
+from lakemill_training.data.content import remembered
 from lakemill_training.data.external import pin_shard
 from lakemill_training.data.mixture import describe
 from lakemill_training.data.planning import make_plan
@@ -62,7 +63,9 @@ def pin(home: Home) -> dict[str, Any]:
         origin = Origin.resolve(config.model.from_)
         model = origin.architecture(home.locate)
         check_model(model, config.train, config.parallel)
-        origin_id = origin.revision or _folder_id(home, origin, model)
+        origin_id = origin.revision or remembered(
+            home, [home.locate(origin.place)], lambda: _folder_id(home, origin, model)
+        )
     indexed = {each.name: pin_shard(home, each.name, each.indexed) for each in config.sources if each.indexed}
     return Pinned(origin=origin, origin_id=origin_id, indexed=indexed).model_dump(mode="json")
 
@@ -71,7 +74,7 @@ def _folder_id(home: Home, origin: Origin, model: Architecture) -> str:
     folder = origin.fetch(home.locate)
     PretrainedWeights(folder, model, "numpy")
     files = ["config.json", *weight_files(folder)]
-    return digest([stored_digest(home, home.locate(origin.place) / name) for name in files])
+    return digest([file_digest(folder / name) for name in files])
 
 
 def fixed_inputs(context: StageContext) -> dict[str, Any]:
@@ -191,6 +194,7 @@ class _Relay:
 
     tracker: Any
     report: Report
+    confirm_lease: Callable[[], None]
 
     def note(self, text: str) -> None:
         log.info("%s", text)
@@ -200,6 +204,7 @@ class _Relay:
         self.report(step, f"loss {values['loss']:.3f}, {values['tokens_per_second']:,.0f} tokens/s")
 
     def checkpoint(self, step: int, uri: str) -> None:
+        self.confirm_lease()  # if another attempt has taken over, these ranks must stop writing
         self.tracker.checkpoint(step, uri)
 
 
@@ -215,4 +220,4 @@ def _train(context: StageContext, job: Job, store: CheckpointStore) -> None:
             tracker.checkpoint(job.resume, store.folder(job.resume).uri)
             report(job.resume)
         if job.resume != job.train.steps:
-            launch(job, _Relay(tracker, report))
+            launch(job, _Relay(tracker, report, context.confirm_lease))

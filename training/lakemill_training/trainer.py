@@ -106,7 +106,7 @@ class Trainer:
         totals = torch.zeros(2, dtype=torch.float64, device=mesh.device)
         totals[0] = self._run(1, tokens).sum()
         if mesh.is_last_stage and mesh.tensor.rank == 0 and mesh.context.rank == 0:
-            totals[1] = np.count_nonzero(tokens[:, 1:] >= 0)
+            totals[1] = int(np.count_nonzero(tokens[:, 1:] >= 0))
         return all_reduce_(totals, mesh.world)
 
     def _run(self, step: int, tokens: np.ndarray) -> Tensor:

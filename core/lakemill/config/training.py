@@ -69,7 +69,7 @@ class Train(Section):
     validation_batches: Count = 4
     compile: Literal["auto", False] = "auto"
     cuda_graphs: bool = False
-    launcher: Literal["local"] = "local"
+    launcher: Literal["local", "kubernetes", "batch"] = "local"
 
     @field_validator("cuda_graphs")
     @classmethod

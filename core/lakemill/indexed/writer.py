@@ -22,7 +22,7 @@ class IndexedDatasetWriter:
     """
 
     def __init__(self, prefix: str | os.PathLike[str], dtype: DTypeLike = np.int32) -> None:
-        self.dtype = np.dtype(dtype)
+        self.dtype: np.dtype = np.dtype(dtype)
         if self.dtype.kind not in "iu" or self.dtype not in MEGATRON_DTYPES.values():
             raise UsageError(f"Token shards cannot hold {self.dtype}. Use uint8, int8, int16, uint16, int32 or int64.")
         self._paths = [Path(f"{os.fspath(prefix)}.{suffix}") for suffix in ("bin", "idx")]

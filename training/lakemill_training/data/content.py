@@ -1,6 +1,7 @@
 """Content ids of large files, remembered so that an unchanged file is read only once."""
 
 import os
+from collections.abc import Callable
 
 from lakemill.errors import LakemillError
 from lakemill.hashing import digest, file_digest
@@ -11,20 +12,27 @@ from lakemill.storage import Location
 _WORTH_REMEMBERING = 32 << 20
 
 
-def stored_digest(home: Home, file: Location) -> str:
-    info = next((info for info in file.walk() if info.uri == file.uri), None)
-    if info is None or info.size < _WORTH_REMEMBERING:
-        return file_digest(file.fetch())
-    # A copy can keep the size and the modification time, but not the change time.
-    stamp = [info.uri, info.version, os.stat(file.uri).st_ctime_ns if file.is_local else None]
-    memo = home.pipeline / "digests" / digest(stamp)
+def remembered(home: Home, places: list[Location], compute: Callable[[], str]) -> str:
+    """What `compute` makes of the files at `places`. While they are untouched, it is not called again."""
+    # A copy can keep a file's size and modification time, but not its change time.
+    files = [(info, place.is_local and os.stat(info.uri).st_ctime_ns) for place in places for info in place.walk()]
+    if sum(info.size for info, _ in files) < _WORTH_REMEMBERING:
+        return compute()
+    memo = home.pipeline / "digests" / digest([[info.uri, info.version, changed] for info, changed in files])
     if not memo.exists():
-        memo.write_bytes(file_digest(file.fetch()).encode())
+        memo.write_bytes(compute().encode())
     return memo.read_bytes().decode()
 
 
-def shard_id(home: Home, prefix: str) -> str:
-    return digest([stored_digest(home, home.locate(f"{prefix}.{suffix}")) for suffix in ("bin", "idx")])
+def shard_id(home: Home, prefix: str, check: Callable[[], None] = lambda: None) -> str:
+    """`check` runs before files that are not yet known are read."""
+    files = [home.locate(f"{prefix}.{suffix}") for suffix in ("bin", "idx")]
+
+    def compute() -> str:
+        check()
+        return digest([file_digest(file.fetch()) for file in files])
+
+    return remembered(home, files, compute)
 
 
 def open_verified(home: Home, prefix: str, content_id: str, remedy: str) -> StoredShard:

@@ -25,6 +25,10 @@ class Split:
 
 def pin_shard(home: Home, source: str, prefix: str) -> str:
     """Check a source's files, and return their content id."""
+    return shard_id(home, prefix, lambda: _check(home, source, prefix))
+
+
+def _check(home: Home, source: str, prefix: str) -> None:
     try:
         shard = StoredShard(prefix, home.locate)
     except LakemillError as error:
@@ -35,7 +39,6 @@ def pin_shard(home: Home, source: str, prefix: str) -> str:
         raise UsageError(
             f'Source "{source}": {prefix} has fewer than 2 documents, and one must be held out. Give it more.'
         )
-    return shard_id(home, prefix)
 
 
 def split(shard: IndexedDataset, source: str, vocab: int, fraction: float) -> Split:

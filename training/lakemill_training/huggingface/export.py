@@ -20,9 +20,11 @@ FILE_BYTES = 4 << 30
 
 def export(weights: TensorSource, model: Architecture, tokenizer: Path, folder: Path) -> None:
     """`tokenizer` is a folder, all of whose files go along."""
-    for file in tokenizer.iterdir():
-        if file.is_file() and not file.name.startswith("."):
-            shutil.copyfile(file, folder / file.name)
+    for file in tokenizer.rglob("[!.]*"):
+        if file.is_file():
+            copy = folder / file.relative_to(tokenizer)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
 
     groups = _group(stored_tensors(model))
     names = [f"model-{number + 1:05d}-of-{len(groups):05d}.safetensors" for number in range(len(groups))]

@@ -28,7 +28,7 @@ class PretrainedWeights:
     """Checks every name and shape on opening. The "numpy" framework does that without torch, but cannot read bf16."""
 
     def __init__(self, folder: Path, model: Architecture, framework: str = "pt") -> None:
-        found = {}
+        found: dict[str, Any] = {}
         for name in weight_files(folder):
             try:
                 file = safe_open(folder / name, framework)

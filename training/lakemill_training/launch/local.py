@@ -188,6 +188,8 @@ class _Ranks:
     def raise_first_cause(self) -> None:
         failures = [event for event in self._endings.values() if event.number]
         if len(self._endings) == self._count and not failures:
+            if self._stops:
+                raise Interrupted("Training was told to stop, and saved its last step. Run it again to finish.")
             return
         if self._vanished:
             raise LakemillError(self._describe_death(self._vanished[0]))

@@ -1,0 +1,104 @@
+"""Publishing, verifying and pruning checkpoints."""
+
+import os
+import resource
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from lakemill.errors import LakemillError, UsageError
+from lakemill.storage import locate
+from lakemill_training.boxes import Box
+from lakemill_training.checkpoint import saver as saver_module
+from lakemill_training.checkpoint.saver import Saver
+from lakemill_training.checkpoint.store import CheckpointStore
+from lakemill_training.parallel.mesh import Group
+
+BOX = Box.whole((100, 10))
+
+
+class Heard(list):
+    def checkpoint(self, step, uri):
+        self.append(step)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return CheckpointStore(locate(tmp_path), "data")
+
+
+def save(store, *steps, keep=9):
+    saver = Saver(store, Group(), keep, heard := Heard())
+    for step in steps:
+        saver.save(step, [("weight", BOX, torch.full(BOX.shape, float(step)))], ["{}"] * step)
+    saver.wait()
+    assert heard == list(steps)
+
+
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[-20] ^= 1
+    file.write_bytes(data)
+
+
+DAMAGE = {"flipped": flip_a_bit, "cut": lambda file: os.truncate(file, 7), "missing": Path.unlink}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("file", ["rank-00000.safetensors", "metrics.jsonl", "manifest.json"])
+def test_a_damaged_checkpoint_falls_back_and_says_so_but_never_to_step_0(store, caplog, file, damage):
+    save(store, 10, 20)
+    DAMAGE[damage](Path(store.folder(20).uri, file))
+    assert store.newest_verified() == 10
+    assert "step 20" in caplog.text and file in caplog.text
+    DAMAGE[damage](Path(store.folder(10).uri, file))
+    with pytest.raises(UsageError, match=r"Every checkpoint .* is damaged or gone.*--force train"):
+        store.newest_verified()
+
+
+def test_a_manifest_whose_boxes_were_altered_is_damaged(store):
+    save(store, 10, 20)
+    manifest = store.folder(20) / "manifest.json"
+    manifest.write_bytes(manifest.read_bytes().replace(b" 100,", b" 101,"))
+    assert store.newest_verified() == 10
+
+
+def test_training_goes_on_during_a_save_which_is_invisible_until_it_is_whole(store, monkeypatch):
+    release, write = threading.Event(), saver_module.save_tensors
+    monkeypatch.setattr(saver_module, "save_tensors", lambda *arguments: (release.wait(60), write(*arguments)))
+    saver, weight = Saver(store, Group(), 2, Heard()), torch.ones(BOX.shape)
+    saver.save(10, [("weight", BOX, weight)], [])
+    weight += 1
+    assert store.newest_verified() is None and not store.published()
+    release.set()
+    saver.wait()
+    assert np.all(store.open(store.newest_verified()).read("weight", BOX) == 1)
+
+
+def test_the_keep_rule_leaves_the_newest_and_clears_what_killed_attempts_left(store):
+    for leftover in (store.folder(15) / "rank-00000.safetensors", store.folder(40) / ".tmpXYZ"):
+        leftover.write_bytes(b"half")
+    save(store, 10, 20, 30, 40, keep=2)
+    assert [child.name for child in store.root.children()] == ["latest.json", "step-00000030", "step-00000040"]
+    assert sorted(os.listdir(store.folder(40).uri)) == ["manifest.json", "metrics.jsonl", "rank-00000.safetensors"]
+
+
+def test_resuming_on_changed_data_is_refused(store):
+    save(store, 10)
+    with pytest.raises(UsageError, match="trained on other data"):
+        CheckpointStore(store.root, "other").newest_verified()
+
+
+def test_a_write_that_the_system_refuses_is_a_plain_error_and_keeps_the_last_checkpoint(store):
+    save(store, 10, keep=1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(LakemillError, match=r"Cannot write the checkpoint .*step-00000020: File too large"):
+            save(store, 20, keep=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert store.newest_verified() == 10

@@ -1,0 +1,149 @@
+"""Import and export, against transformers."""
+
+import json
+import os
+import stat
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+
+from lakemill.errors import UsageError
+from lakemill.storage import locate
+from lakemill_training import stage
+from lakemill_training.huggingface import export
+from lakemill_training.huggingface.config import from_config, to_config
+from lakemill_training.huggingface.origin import Origin
+from lakemill_training.huggingface.weights import PretrainedWeights
+from lakemill_training.parallel.mesh import Mesh
+from lakemill_training.trainer import Trainer
+from support import dense, layouts, training_stage
+
+IDS = torch.from_numpy(dense.batch(dense.tiny("llama"), layouts.settings(), 0))
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+MODELS = {
+    "llama": dense.tiny("llama", hidden=32, rope_base=500_000.0),
+    "llama untied": dense.tiny("llama", hidden=16, tied=False),
+    "llama3 rope": dense.tiny("llama", hidden=32, head_dim=16, rope_base=100.0, rope_scaling=LLAMA3),
+    "linear rope": dense.tiny("llama", hidden=32, rope_scaling={"rope_type": "linear", "factor": 4.0}),
+    "gpt2": dense.tiny("gpt2", hidden=32),
+    "gpt2 untied": dense.tiny("gpt2", hidden=32, tied=False),
+}
+
+
+def our_logits(model, weights):
+    trainer = Trainer(model, layouts.settings(), layouts.layout(""), Mesh(layouts.CPU), torch.float32)
+    trainer.optimizer.load(weights)
+    return trainer.model(IDS)
+
+
+def exported(tmp_path, model):
+    (tmp_path / "model").mkdir()
+    tokenizer = training_stage.byte_tokenizer(tmp_path / "tokenizer").parent
+    export.export(dense.Weights(model), model, tokenizer, tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_transformers_loads_the_export_and_gives_our_logits(tmp_path, name):
+    model = MODELS[name]
+    folder = exported(tmp_path, model)
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(theirs(IDS).logits, our_logits(model, dense.Weights(model)), atol=1e-4, rtol=0)
+    assert theirs.lm_head.weight.shape[0] == 257
+    assert (theirs.lm_head.weight is theirs.get_input_embeddings().weight) == model.tied
+    assert Origin(place=str(folder)).architecture(locate) == model
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_bf16_folder_in_several_files_saved_by_transformers_gives_its_logits(tmp_path, name):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(exported(tmp_path, MODELS[name]), dtype=torch.bfloat16)
+    theirs.save_pretrained(tmp_path / "theirs", max_shard_size="20KB")
+    assert (tmp_path / "theirs/model.safetensors.index.json").exists()
+    model = Origin(place=f"{tmp_path}/theirs").architecture(locate)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "theirs", dtype=torch.float32)(IDS).logits
+    torch.testing.assert_close(
+        our_logits(model, PretrainedWeights(tmp_path / "theirs", model)), expected, atol=1e-4, rtol=0
+    )
+
+
+def test_the_export_has_the_tokenizer_the_end_token_and_the_keys_of_both_transformers_versions(tmp_path):
+    folder = exported(tmp_path, MODELS["llama"].model_copy(update={"bos_id": 256, "eos_id": 256}))
+    config = json.loads((folder / "config.json").read_text())
+    assert (config["rope_theta"], config["torch_dtype"], config["dtype"]) == (500_000, "float32", "float32")
+    assert transformers.AutoConfig.from_pretrained(folder).rope_parameters["rope_theta"] == 500_000
+    end = transformers.AutoTokenizer.from_pretrained(folder).eos_token_id
+    assert end == transformers.GenerationConfig.from_pretrained(folder).eos_token_id == config["bos_token_id"] == 256
+    assert "lm_head.weight" not in safe_open(folder / "model.safetensors", "pt").keys()  # noqa: SIM118
+    assert len({stat.S_IMODE(file.stat().st_mode) for file in folder.iterdir()}) == 1
+
+
+def test_a_large_model_is_exported_in_several_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "FILE_BYTES", 30_000)
+    model = MODELS["gpt2"]
+    folder = exported(tmp_path, model)
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(theirs(IDS).logits, our_logits(model, dense.Weights(model)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("llama", {"model_type": "mixtral"}, 'model_type "mixtral"'),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2}}, 'rope_type "yarn"'),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, 'rope_type "dynamic"'),
+        ("llama", {"attention_bias": True}, "attention_bias = True"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"hidden_size": "wide"}, "sizes that are not"),
+        ("llama", {"num_attention_heads": 0}, "sizes that are not"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+    ],
+)
+def test_an_unsupported_architecture_or_option_is_refused_by_name(name, change, message):
+    with pytest.raises(UsageError, match=message):
+        from_config(to_config(MODELS[name]) | change, "some/model")
+
+
+def widen(folder):
+    (folder / "config.json").write_text(json.dumps(to_config(MODELS["gpt2"]) | {"n_inner": 64}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "sections", "message"),
+    [
+        (lambda folder: (folder / "model.safetensors").unlink(), {}, "Only safetensors weights"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 9000), {}, "Copy the model again"),
+        (lambda folder: (folder / "config.json").unlink(), {}, "Set model.from to a Hugging Face model folder"),
+        (widen, {}, r"mlp.c_fc.weight is \[32, 28\], not \[32, 64\]"),
+        (str, {"train": {"seq_len": 32}}, "learned only 17 positions"),
+        (str, {"parallel": {"tensor": 3}}, "8 heads. Use 2 or 4."),
+    ],
+)
+def test_prepare_refuses_a_folder_that_cannot_be_trained(tmp_path, damage, sections, message):
+    damage(exported(tmp_path, MODELS["gpt2"]))
+    with pytest.raises(UsageError, match=message):
+        training_stage.context(tmp_path, model={"from": "./model"}, **sections)
+
+
+def test_a_folder_is_known_by_its_content_and_not_by_its_path(tmp_path):
+    def identity(path):
+        return stage.identity(training_stage.context(tmp_path, model={"from": path}))
+
+    folder = exported(tmp_path, MODELS["gpt2"])
+    before = identity("./model")
+    folder = folder.rename(tmp_path / "moved")
+    assert identity("./moved") == before
+    with open(folder / "model.safetensors", "r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"1234")
+    assert identity("./moved") != before

@@ -1,0 +1,105 @@
+"""Rank allocation, against Megatron-LM's, and the refusal of layouts that cannot work."""
+
+import itertools
+import warnings
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from lakemill.config.training import Parallel, Train
+from lakemill.errors import UsageError
+from lakemill_training import stage
+from lakemill_training.launch.devices import uses_gpus
+from lakemill_training.layout import Seat, embedding_groups, rank_groups, seats, stage_layers
+from support.training_stage import configure
+
+
+def test_groups_are_those_of_megatron():
+    with warnings.catch_warnings(action="ignore"):
+        from megatron.core.parallel_state import RankGenerator
+
+    names = {"tp": ["tensor"], "cp": ["context"], "dp": ["data"], "pp": ["pipeline"], "dp-cp": ["data", "context"]}
+    for tensor, context, data, pipeline in itertools.product([1, 2, 3], repeat=4):
+        theirs = RankGenerator(tp=tensor, ep=1, dp=data, pp=pipeline, cp=context, order="tp-cp-ep-dp-pp")
+        parallel = Parallel(tensor=tensor, context=context, data=data, pipeline=pipeline)
+        for token, axes in names.items():
+            assert sorted(rank_groups(parallel, *axes)) == sorted(theirs.get_ranks(token))
+
+
+def test_the_embedding_group_joins_the_ends_of_each_pipeline():
+    assert embedding_groups(Parallel(tensor=2, pipeline=4)) == [[0, 6], [1, 7]]
+
+
+def test_a_tensor_group_shares_a_node():
+    places = seats(Parallel(tensor=4, data=2, pipeline=2), ranks_per_node=8)
+    assert places[13] == Seat(rank=13, node=1, gpu=5, pipeline=1, data=1, context=0, tensor=1)
+    assert [place.node for place in places] == [place.pipeline for place in places]
+
+
+@given(st.integers(1, 12), st.integers(0, 30))
+def test_stages_take_every_layer_once_and_the_last_never_takes_more(stages, extra):
+    shares = [stage_layers(stages + extra, stages, stage) for stage in range(stages)]
+    assert list(itertools.chain(*shares)) == list(range(stages + extra))
+    assert max(map(len, shares)) - 1 <= min(map(len, shares)) == len(shares[-1])
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"parallel": {"tensor": 3}}, "parallel.tensor is 3, but the model has 4 heads. Use 2 or 4."),
+        (
+            {"parallel": {"tensor": 2}, "model": {"hidden": 96, "heads": 6, "kv_heads": 3}},
+            "parallel.tensor is 2, but the model has 3 key-value heads. Use 1 or 3.",
+        ),
+        ({"parallel": {"tensor": 4}, "model": {"ffn_hidden": 50}}, "50 FFN channels. Use 2."),
+        (
+            {"parallel": {"tensor": 2, "context": 4}},
+            "context is 4, but the model has 2 heads on each tensor rank. Use 2.",
+        ),
+        ({"parallel": {"pipeline": 3}}, "the model has 2 layers. Use 2 or fewer."),
+        ({"parallel": {"data": 3}}, "Use 2 or 4, or set train.global_batch to 6 or 12."),
+        ({"parallel": {"data": 8}}, "the 1 sequences of each data rank. Use 1, or set train.global_batch to 16."),
+        ({"parallel": {"context": 2}, "train": {"seq_len": 17}}, "for parallel.context 2. Use 16 or 18."),
+        ({"parallel": {"tensor": 4, "sequence": True}, "train": {"seq_len": 18}}, "tensor 4. Use 16 or 20."),
+        ({"model": {"hidden": 100}}, "does not give each of 4 heads an even width. Use 96 or 104."),
+        ({"model": {"kv_heads": 3}}, "Use 2 or 4."),
+        ({"model": {"family": "gpt2", "kv_heads": 2}}, "the gpt2 family has no such setting"),
+        ({"sources": [{"name": "old", "indexed": "shard"}]}, "Set tokenizer.from, or model.from"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_nearest_values_that_do(tmp_path, sections, message):
+    with pytest.raises(UsageError) as error:
+        stage.check(configure(tmp_path, **sections))
+    assert message in str(error.value)
+
+
+@given(st.sampled_from(["llama", "gpt2"]), st.integers(1, 24), st.integers(1, 40))
+def test_the_default_ffn_never_stands_in_the_way_of_a_tensor_size_that_divides_the_heads(family, heads, pairs):
+    model = {"family": family, "heads": heads, "hidden": 2 * pairs * heads}
+    stage.check(configure(Path(), model=model, train={"seq_len": 32}, parallel={"tensor": heads}))
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"train": {"cuda_graphs": True}},
+        {"train": {"compile": True}},
+        {"train": {"launcher": "batch"}},
+        {"train": {"dropout": 1}},
+        {"parallel": {"zero": 4}},
+        {"model": {"from": "some/model", "layers": 9}},
+    ],
+)
+def test_settings_that_would_do_nothing_are_refused(tmp_path, sections):
+    with pytest.raises(ValidationError):
+        configure(tmp_path, **sections)
+
+
+def test_gpus_are_used_only_when_each_rank_has_one():
+    assert [uses_gpus(Train(), 2, gpus) for gpus in (0, 1, 2)] == [False, False, True]
+    assert not uses_gpus(Train(device="cpu"), 2, 8)
+    with pytest.raises(UsageError, match=r"needs 2 GPU\(s\) on this machine, which has 1"):
+        uses_gpus(Train(device="cuda"), 2, 1)
