@@ -48,10 +48,11 @@ class SwapGraph(Report):
     modularity: float
     features: dict[str, FeatureScore]  # best first
 
-    def _layout(self) -> list[tuple[float, float]]:
+    def _layout(self) -> Grid:
         """A place for each prompt in the unit square."""
         places = nx.spring_layout(nx.from_numpy_array(np.array(self.weights)), k=2 / len(self.prompts) ** 0.5, seed=0)
-        return [(float(x + 1) / 2, float(y + 1) / 2) for x, y in places.values()]
+        points = np.array(list(places.values()))
+        return ((points - points.min(0)) / np.ptp(points, axis=0).clip(min=1e-9)).tolist()
 
     def _commonest_first(self, feature: str) -> list[str]:
         """Ordered like the communities, so that matching groups tend to share a colour."""
