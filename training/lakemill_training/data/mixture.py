@@ -68,7 +68,7 @@ def describe(plan: DataPlan) -> None:
     for stream, draws in zip(plan.streams, plan.draws(), strict=True):
         epochs = draws * plan.seq_len / stream.tokens
         log.info(
-            "%s: %s tokens, %.1f%% of samples, %.2f epochs",
+            "%s: %s tokens, %.1f%% of samples, %.4g epochs",
             stream.name,
             f"{stream.tokens:,}",
             100 * draws / total,
