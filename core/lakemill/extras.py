@@ -13,6 +13,7 @@ EXTRAS = {
     "serving": ("torch", "transformers", "mlflow"),
     "airflow": ("airflow",),
     "s3": ("boto3",),
+    "kubernetes": ("kubernetes",),
 }
 
 

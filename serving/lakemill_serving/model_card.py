@@ -12,9 +12,9 @@ def model_card(name: str, record: ModelRecord, verdict: Verdict | None = None) -
         _opening(name, record),
         *(_verdict(verdict) if verdict else ()),
         *_data(record),
-        "#### Samples",
-        *(_verbatim(sample.prompt + sample.text) for sample in record.evaluated.samples),
-        "#### Checkpoints",
+        "### Samples",
+        "\n".join(_verbatim(sample.prompt + sample.text) for sample in record.evaluated.samples),
+        "### Checkpoints",
         "\n".join(f"- Step {point.step}: `{point.uri}`" for point in record.trained.checkpoints),
         "The source run has the loss curves and params, and tags the checkpoints that `lakemill gc` has not freed.",
     ]
@@ -34,7 +34,7 @@ def _opening(name: str, record: ModelRecord) -> str:
 
 
 def _verdict(verdict: Verdict) -> Iterator[str]:
-    yield f"#### Gate: {'promoted' if verdict.promoted else 'refused'}"
+    yield f"### Gate: {'promoted' if verdict.promoted else 'refused'}"
     yield verdict.reason
     if verdict.overall:
         pairs = {"all": verdict.overall} | verdict.groups
@@ -50,8 +50,7 @@ def _data(record: ModelRecord) -> Iterator[str]:
         shards = [shard for shard in training if shard.source == source]
         sizes = [f"{sum(s.documents for s in shards):,}", f"{sum(s.tokens for s in shards):,}"] if shards else ["", ""]
         rows.append([f"`{source}`", *sizes, f"{scores[source]:.4f}" if source in scores else ""])
-    yield "#### Data"
-    yield _table(["Source", "Training documents", "Tokens", "Held-out bits per byte"], rows)
+    yield "### Data"
     facts = [f"- Epochs: {', '.join(f'`{name}` {count:.2f}' for name, count in record.trained.epochs.items())}"]
     if curated.snapshot_id is not None:
         facts.append(
@@ -62,11 +61,12 @@ def _data(record: ModelRecord) -> Iterator[str]:
         ends = ", ".join(f"partition {partition} before offset {offset}" for partition, offset in offsets.items())
         facts.append(f"- Kafka `{source}`: {ends}")
     yield "\n".join(facts)
+    yield _table(["Source", "Training documents", "Tokens", "Held-out bits per byte"], rows)
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    title, *body = (f"| {' &emsp; | '.join(cells)} |" for cells in [header, *rows])  # MLflow's UI pads no cell
+    return "\n".join([title, "| --- " * len(header) + "|", *body])
 
 
 def _verbatim(text: str) -> str:

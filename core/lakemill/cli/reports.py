@@ -52,10 +52,13 @@ def print_runs(results: Sequence["RunResult"], lag: Mapping[str, int]) -> None:
 
 
 def _gist(result: "RunResult") -> str:
-    said = [
-        (name, stage.summary) for name, stage in result.stages.items() if stage.summary or stage.status == "running"
-    ]
-    return ": ".join(filter(None, said[-1])).partition("\n")[0] if said else ""
+    """What the last stage that had something to do, or a reason not to, said."""
+    for name, stage in reversed(result.stages.items()):
+        if stage.status == "running":
+            return name
+        if stage.summary and (stage.status != "skipped" or "reason" in stage.outputs):
+            return f"{name}: {stage.summary.splitlines()[0]}"
+    return ""
 
 
 def print_closing_summary(result: "RunResult", config: Path) -> None:

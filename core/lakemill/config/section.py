@@ -1,6 +1,7 @@
 """What every section of the config is made of."""
 
 import os
+import posixpath
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,6 +31,11 @@ def _name(value: str) -> str:
 
 def beside_config(value: str, info: ValidationInfo) -> str:
     folder = (info.context or {}).get("folder", Path.cwd())
+    if isinstance(folder, str):  # the config is in S3
+        bucket, _, prefix = folder.removeprefix("s3://").partition("/")
+        if not value.startswith(("/", "~")):
+            return f"s3://{bucket}{posixpath.normpath(posixpath.join('/', prefix, value))}".rstrip("/")
+        folder = Path("/")
     return os.path.abspath(folder / os.path.expanduser(value))
 
 

@@ -157,7 +157,9 @@ def _asset(config: Config) -> Asset:
 
 
 def _param(config: Config, key: str, schema: dict[str, Any]) -> Param:
-    optional = {"type": ["null", schema["type"]]} | ({"enum": [None, *schema["enum"]]} if "enum" in schema else {})
+    optional: dict[str, Any] = {"type": ["null", schema["type"]]}
+    if "enum" in schema:
+        optional |= {"enum": [None, *schema["enum"]], "values_display": {"null": "(unset)"}}
     about = (
         "A stage to run again." if key == FORCE else f"{key}; the config has {reduce(getattr, key.split('.'), config)}."
     )

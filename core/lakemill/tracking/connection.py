@@ -82,7 +82,8 @@ class Connection:
             experiment = client.get_experiment_by_name(name)
             if experiment is None:
                 managed = self.is_server or self.uri.startswith(("databricks", "arn:"))
-                return client.create_experiment(name, None if managed else f"{self.artifact_root}/{name}")
+                kind = {"mlflow.experimentKind": "custom_model_development"}  # the UI opens on runs, not on traces
+                return client.create_experiment(name, None if managed else f"{self.artifact_root}/{name}", kind)
         if experiment.lifecycle_stage != "active":
             raise UsageError(
                 f'The MLflow experiment "{name}" is deleted. '

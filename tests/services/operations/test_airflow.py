@@ -114,11 +114,11 @@ def test_new_rows_update_the_asset_which_starts_a_retrain(up, config):
 
 
 def test_a_trigger_with_an_override_ends_in_a_version_that_mlflow_serves(up, config):
-    result = lakemill_json("trigger", "--wait", "-c", config, "--set", "train.steps=40")
+    result = lakemill_json("trigger", "--wait", "-c", config, "--set", "train.steps=150")
     assert (result["status"], statuses(result)["tokenize"]) == ("succeeded", "cached")
     client = MlflowClient(up.mlflow_url, up.mlflow_url)
     version = client.get_model_version_by_alias("small", "champion")
-    assert (int(version.version), client.get_run(version.run_id).data.params["train.steps"]) == (2, "40")
+    assert (int(version.version), client.get_run(version.run_id).data.params["train.steps"]) == (2, "150")
     links = up.api.get(f"/api/v2/dags/small_retrain/dagRuns/{result['run_id']}/taskInstances/register/links").json()
     assert links["extra_links"]["MLflow run"].startswith(up.mlflow_url)
     assert links["extra_links"]["MLflow run"].endswith(version.run_id)
