@@ -1,7 +1,7 @@
 """Tokens per second of `lakemill serve` over HTTP, against `transformers`' `generate` called one request at a time.
 
 Both decode the same prompts greedily, in float32, and must give the same text. The server's figures include HTTP and
-streaming, with the clients on the same cores. Rounds alternate between the contenders; each figure is the median.
+streaming, with the clients on the same cores. The contenders take turns, and each figure is a median of rounds.
 """
 
 import json
@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -20,6 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 MODEL = "openai-community/gpt2"
 NEW_TOKENS = 48
 ROUNDS = 3
+PEER = "generate, one request at a time"
 PROMPTS = [
     "The river",
     "A data lake is a place where",
@@ -51,6 +53,28 @@ def server():
         process.wait()
 
 
+def one_round(generate, request):
+    """Each contender's tokens per second."""
+    seconds = Counter()
+
+    def timed(name, function, argument):
+        began = time.perf_counter()
+        result = function(argument)
+        seconds[name] += time.perf_counter() - began
+        return result
+
+    def concurrently(prompts):
+        with ThreadPoolExecutor(len(prompts)) as clients:
+            return list(clients.map(request, prompts))
+
+    expected = []
+    for prompt in PROMPTS:
+        expected.append(timed(PEER, generate, prompt))
+        assert timed("lakemill serve, 1 client", request, prompt) == expected[-1]
+    assert timed("lakemill serve, 8 clients", concurrently, PROMPTS) == expected
+    return {name: sum(tokens for _, tokens in expected) / total for name, total in seconds.items()}
+
+
 def main():
     tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModelForCausalLM.from_pretrained(MODEL).eval()
 
@@ -70,30 +94,15 @@ def main():
                 *events, last = [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
             return "".join(event["choices"][0]["text"] for event in events), last["usage"]["completion_tokens"]
 
-        def concurrently(prompts):
-            with ThreadPoolExecutor(len(prompts)) as clients:
-                return list(clients.map(request, prompts))
+        generate(PROMPTS[0]), request(PROMPTS[0])
+        rounds = [one_round(generate, request) for _ in range(ROUNDS)]
 
-        contenders = {
-            "generate, one request at a time": lambda prompts: list(map(generate, prompts)),
-            "lakemill serve, 1 client": lambda prompts: list(map(request, prompts)),
-            "lakemill serve, 8 clients": concurrently,
-        }
-        rates, expected = {name: [] for name in contenders}, None
-        for run in contenders.values():
-            run(PROMPTS[:1])
-        for _ in range(ROUNDS):
-            for name, run in contenders.items():
-                began = time.perf_counter()
-                results = run(PROMPTS)
-                rates[name].append(sum(tokens for _, tokens in results) / (time.perf_counter() - began))
-                expected = expected or results
-                assert results == expected, f"{name} gave other text than generate"
-
-    peer = statistics.median(next(iter(rates.values())))
-    for name, values in rates.items():
-        rate = statistics.median(values)
-        print(f"{name:34}{rate:7.1f} tokens/s {rate / peer:5.2f}x   (rounds: {min(values):.1f} to {max(values):.1f})")
+    for name in rounds[0]:
+        ratios = [rates[name] / rates[PEER] for rates in rounds]
+        print(
+            f"{name:32}{statistics.median(rates[name] for rates in rounds):7.1f} tokens/s "
+            f"{statistics.median(ratios):5.2f}x (rounds: {min(ratios):.2f} to {max(ratios):.2f})"
+        )
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ class Generation:
         return TokenScore(self._spell(token), offset, float(logprobs[token]), top)
 
     def _spell(self, token: int) -> str:
-        """A token that is not text by itself is named by its id, so that no two tokens share a name."""
+        """A token that is not text by itself is named by its id: all such tokens would decode alike."""
         decode = self.served.tokenizer.decode
         # Its second appearance keeps the leading space that some tokenizers drop from the first.
         once, twice = (decode([token] * count, skip_special_tokens=False) for count in (1, 2))
