@@ -17,7 +17,7 @@ def explain(error: BaseException, report: Location | None = None) -> LakemillErr
     """The traceback of an error that nobody foresaw is saved in `report`."""
     if isinstance(error, KeyboardInterrupt):
         return Interrupted("Stopped on request. Run again to continue.")
-    if isinstance(error, LakemillError):
+    if isinstance(error, LakemillError) and not any(words in str(error) for words in _FULL_DISK):
         return type(error)(secrets.scrub(str(error)))
     for cause in _causes(error):
         if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or any(w in str(cause) for w in _FULL_DISK):

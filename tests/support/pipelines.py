@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 SMALL = {
     "name": "small",
     "sources": [{"name": "docs", "path": "lake", "id_field": "id"}],
-    "curate": {"validation_fraction": 0.15},
+    "curate": {"filters": "none", "dedup": "exact", "validation_fraction": 0.15},
     "tokenizer": {"vocab_size": 512},
     "model": {"layers": 1, "hidden": 64, "heads": 2},
     "train": {"steps": 20, "seq_len": 32, "global_batch": 16, "micro_batch": 16, "lr": 0.01, "checkpoint_every": 10},

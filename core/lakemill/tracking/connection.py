@@ -95,9 +95,8 @@ class Connection:
     def _client(self) -> "MlflowClient":
         from mlflow import MlflowClient
 
-        for name in ("mlflow", "alembic"):
-            logging.getLogger(name).setLevel(logging.ERROR)
-        logging.getLogger("urllib3").setLevel(logging.ERROR)
+        for name in ("mlflow", "alembic", "urllib3"):  # what they would log reaches us as an exception too
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         if self.is_unborn:
             self._create_database()
         return MlflowClient(self.uri, self.uri)

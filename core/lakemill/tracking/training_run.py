@@ -165,7 +165,7 @@ class TrainingTracker:
         except Exception as error:
             self._run = None  # so that the next try asks MLflow what arrived
             if not self._warned:
-                log.warning("%s Training goes on; its metrics are kept and sent later.", secrets.scrub(str(error)))
+                log.warning("Metrics are kept, to be sent to MLflow later. %s", secrets.scrub(str(error)))
             self._warned = True
             return False
         del self._metrics[: len(metrics)], self._checkpoints[: len(checkpoints)]
