@@ -25,7 +25,7 @@ from lakemill_training.huggingface.export import export
 from lakemill_training.huggingface.origin import Origin
 from lakemill_training.huggingface.weights import PretrainedWeights, weight_files
 from lakemill_training.job import Job
-from lakemill_training.launch.local import launch
+from lakemill_training.launch.launchers import Launcher, check_launcher, launcher_for
 from lakemill_training.layout import check_batch, check_model
 from lakemill_training.sync.plan import plan_sync
 
@@ -43,6 +43,7 @@ class Pinned(Record):
 
 def check(config: Config) -> None:
     """The checks that need neither storage nor the network."""
+    check_launcher(config)
     check_batch(config.train, config.parallel)
     if not config.model.from_:
         model = design(config.model, vocab=config.tokenizer.vocab_size, seq_len=config.train.seq_len, eod_id=0)
@@ -115,11 +116,12 @@ def run(context: StageContext) -> Outcome:
     model = _architecture(context, origin, data)
     check_batch(config.train, config.parallel)
     check_model(model, config.train, config.parallel)
+    launcher = launcher_for(context)
     with writing_to(context.work, "the data plan in"):
         plan, held_out_files = make_plan(context, data, pinned.indexed)
         describe(plan)
         store = CheckpointStore(context.work / "checkpoints", plan.content_id)
-        resume = store.newest_verified()
+        resume = None if launcher.reattach() else store.newest_verified()  # running ranks prune their checkpoints
         (context.work / PLAN).write_json(plan.model_dump(mode="json"))
 
     if resume:
@@ -137,7 +139,7 @@ def run(context: StageContext) -> Outcome:
         s3=config.s3,
         sync=plan_sync(config.sync, data.tokenizer),
     )
-    _train(context, job, store)
+    _train(context, job, store, launcher)
 
     final, folder, metrics = store.open(plan.steps), context.attempt / "model", context.attempt / "metrics.jsonl"
     tokenizer = home.locate(data.tokenizer.rpartition("/")[0]).fetch()
@@ -208,7 +210,7 @@ class _Relay:
         self.tracker.checkpoint(step, uri)
 
 
-def _train(context: StageContext, job: Job, store: CheckpointStore) -> None:
+def _train(context: StageContext, job: Job, store: CheckpointStore, launcher: Launcher) -> None:
     from lakemill.tracking.training_run import TrainingTracker
 
     with TrainingTracker(context) as tracker, progress("Training", job.train.steps) as report:
@@ -220,4 +222,4 @@ def _train(context: StageContext, job: Job, store: CheckpointStore) -> None:
             tracker.checkpoint(job.resume, store.folder(job.resume).uri)
             report(job.resume)
         if job.resume != job.train.steps:
-            launch(job, _Relay(tracker, report, context.confirm_lease))
+            launcher.launch(job, _Relay(tracker, report, context.confirm_lease))

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from lakemill import failures, secrets
-from lakemill.cli import data, inspect, models, operate, pipeline, serve, start
+from lakemill.cli import data, infra, inspect, models, operate, pipeline, serve, start
 from lakemill.cli.options import print_json
 from lakemill.progress import console
 
@@ -39,6 +39,7 @@ for command in (
 app.add_typer(data.app, name="data")
 app.add_typer(models.app, name="models")
 app.add_typer(inspect.app, name="inspect")
+app.add_typer(infra.app, name="infra")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,6 +1,8 @@
 """Commands for day-to-day operation."""
 
+import re
 import sys
+from collections.abc import Callable
 from functools import reduce
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from lakemill.orchestration.local_stack import Addresses
 
 PortOption = Annotated[int, typer.Option(min=1, max=65535, metavar="N")]
+Started = tuple[dict[str, Any], Callable[[], bool]]  # what to print, and a wait that says whether the run succeeded
 
 
 def up(
@@ -50,6 +53,8 @@ def up(
         sys.stdout.flush()
 
     home = open_home(config, overrides, create=True)
+    if not config.is_file():
+        raise UsageError("Airflow reads the config from this machine. Give `up` a local copy of it.")
     console.print("Starting Airflow and MLflow, which takes about a minute.")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     try:
@@ -63,24 +68,22 @@ def trigger(
     overrides: SetOption = None,
     wait: Annotated[bool, typer.Option("--wait", help="Follow the run, and end with its result.")] = False,
     force: Annotated[str | None, typer.Option(metavar="STAGE", help="Ignore this stage's cache.")] = None,
+    aws: Annotated[bool, typer.Option("--aws", help="Start the deployed state machine instead.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Start a run of NAME_retrain through Airflow's REST API. --set fills in the trigger form."""
     from lakemill.cli.reports import print_closing_summary
-    from lakemill.orchestration.airflow_api import AirflowApi
     from lakemill.runs import Run
 
     home = open_home(config, overrides)
-    conf = _form_values(home, overrides or [], force)
-    api, dag_id = AirflowApi(_login(home)), f"{home.config.name}_retrain"
-    run_id = api.trigger(dag_id, conf)
-    value = {"run_id": run_id, "dag_id": dag_id, "url": api.run_url(dag_id, run_id), "status": "queued"}
+    value, succeeds = (_start_execution if aws else _start_dag_run)(home, overrides or [], force)
+    run_id = value["run_id"]
     if not wait:
         print_json(value) if as_json else print(f"Started {run_id}: {value['url']}")
         return
 
     console.print(f"Started {run_id}: {value['url']}")
-    succeeded = api.wait(dag_id, run_id) == "success"
+    succeeded = succeeds()
     try:
         result = Run.open(home, run_id).result()
     except UsageError:  # a remote Airflow's `home` need not be visible from here
@@ -93,6 +96,28 @@ def trigger(
     if not succeeded:
         console.print(f"Error: {(result and result.error) or 'The run failed.'}\nSee {value['url']}", style="red")
         raise typer.Exit(1)
+
+
+def _start_dag_run(home: "Home", overrides: list[str], force: str | None) -> Started:
+    from lakemill.orchestration.airflow_api import AirflowApi
+
+    conf = _form_values(home, overrides, force)
+    api, dag_id = AirflowApi(_login(home)), f"{home.config.name}_retrain"
+    run_id = api.trigger(dag_id, conf)
+    value = {"run_id": run_id, "dag_id": dag_id, "url": api.run_url(dag_id, run_id), "status": "queued"}
+    return value, lambda: api.wait(dag_id, run_id) == "success"
+
+
+def _start_execution(home: "Home", overrides: list[str], force: str | None) -> Started:
+    from lakemill.orchestration.aws import executions
+
+    if force or any(re.split(r"[.=]", override)[0] not in ("name", "home", "s3") for override in overrides):
+        raise UsageError(
+            "An execution runs the deployed config, and takes no --set or --force. Use: lakemill infra deploy --set ..."
+        )
+    started = executions.start(home.config)
+    value = {"run_id": started.run_id, "execution": started.arn, "url": started.url, "status": "running"}
+    return value, lambda: executions.succeeds(home.config, started)
 
 
 def _form_values(home: "Home", overrides: list[str], force: str | None) -> dict[str, Any]:

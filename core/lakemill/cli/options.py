@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 DEFAULT_CONFIG = Path("lakemill.yaml")
 
-ConfigOption = Annotated[Path, typer.Option("--config", "-c", metavar="FILE", help="The pipeline's config.")]
+ConfigOption = Annotated[
+    Path, typer.Option("--config", "-c", metavar="FILE", help="The pipeline's config: a path or an s3:// URI.")
+]
 SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. The value is YAML. Repeatable."),

@@ -13,8 +13,9 @@ from lakemill import secrets
 from lakemill.config.messages import explain
 from lakemill.config.pipeline import Config
 from lakemill.errors import UsageError
+from lakemill.storage import Location, locate
 
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,23 +35,27 @@ def load_config(
     path: str | os.PathLike[str] = "lakemill.yaml", overrides: Mapping[str, Any] | Iterable[str] = ()
 ) -> Config:
     """Read and validate a config. `overrides` maps dotted keys to values, or lists `dotted.key=YAML` strings."""
-    file = Path(path).absolute()
-    values = read_values(file)
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
-        _assign(values, key, value)
-    return validate(_expand(values, ""), file)
+    file = locate_config(path)
+    return validate(expand(read_values(file, overrides), ""), file)
 
 
-def validate(values: dict[str, Any], file: Path) -> Config:
+def locate_config(path: str | os.PathLike[str]) -> Path | Location:
+    """A config may lie in S3. On the command line its URI has been through Path, which drops a slash."""
+    uri = re.fullmatch(r"s3://?([^/].*)", os.fspath(path))
+    return locate(f"s3://{uri[1]}") if uri else Path(path).absolute()
+
+
+def validate(values: dict[str, Any], file: Path | Location) -> Config:
     secrets.remember(values)
+    folder = file.parent if isinstance(file, Path) else file.uri.rpartition("/")[0]
     try:
-        return Config.model_validate(values, context={"folder": file.parent})
+        return Config.model_validate(values, context={"folder": folder})
     except ValidationError as error:
         raise UsageError(secrets.scrub(f"{file}: {explain(error)}")) from None
 
 
-def read_values(file: Path) -> dict[str, Any]:
-    """The file's mapping as written, with `${VAR}` unexpanded."""
+def read_values(file: Path | Location, overrides: Mapping[str, Any] | Iterable[str] = ()) -> dict[str, Any]:
+    """The file's mapping with the overrides, and with `${VAR}` unexpanded."""
     try:
         values = _parse(file.read_bytes(), str(file))
     except FileNotFoundError:
@@ -59,6 +64,8 @@ def read_values(file: Path) -> dict[str, Any]:
         raise UsageError(f"Cannot read the config {file}: {error.strerror}. Name a YAML file with -c.") from None
     if not isinstance(values, dict):
         raise UsageError(f"{file} should be a YAML mapping with at least name and sources. `lakemill init` writes one.")
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
+        _assign(values, key, value)
     return values
 
 
@@ -103,7 +110,7 @@ def _slot(node: Any, part: str, key: str) -> str | int:
     return int(part)
 
 
-def _expand(value: Any, key: str) -> Any:
+def expand(value: Any, key: str) -> Any:
     def lookup(match: re.Match[str]) -> str:
         escaped, name = match.groups()
         if escaped:
@@ -117,7 +124,7 @@ def _expand(value: Any, key: str) -> Any:
         kept = {
             name: item for name, item in value.items() if key or item is not None or name not in Config.model_fields
         }
-        return {name: _expand(item, f"{key}.{name}".lstrip(".")) for name, item in kept.items()}
+        return {name: expand(item, f"{key}.{name}".lstrip(".")) for name, item in kept.items()}
     if isinstance(value, list):
-        return [_expand(item, f"{key}[{index}]") for index, item in enumerate(value)]
-    return _VARIABLE.sub(lookup, value) if isinstance(value, str) else value
+        return [expand(item, f"{key}[{index}]") for index, item in enumerate(value)]
+    return VARIABLE.sub(lookup, value) if isinstance(value, str) else value

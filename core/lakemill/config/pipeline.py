@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from lakemill.config.curation import Curate, Tokenizer
+from lakemill.config.deployment import Aws, Cluster, Kubernetes
 from lakemill.config.operations import S3, Airflow, Evaluate, Gate, Keep, Mlflow, Retrain
 from lakemill.config.section import Name, Place, Section
 from lakemill.config.serving import Serve, Sync
@@ -34,6 +35,9 @@ class Config(Section):
     airflow: Airflow = Airflow()
     serve: Serve = Serve()
     sync: Sync = Sync()
+    cluster: Cluster = Cluster()
+    aws: Aws = Aws()
+    kubernetes: Kubernetes = Kubernetes()
 
     @field_validator("sources")
     @classmethod

@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -27,26 +28,34 @@ log = logging.getLogger(__name__)
 _GRACE_SECONDS = 0.5  # for the first cause of a failure to show itself
 _EXIT_SECONDS = 10
 
+Echo = Callable[[str], None]
+
 
 def launch(job: Job, sink: Sink) -> None:
     """Returns when the last checkpoint is published. SIGTERM or SIGINT makes the ranks save; a second ends them."""
     with tempfile.TemporaryDirectory(prefix="lakemill-ranks-") as scratch:
         Path(scratch, "job.json").write_text(job.model_dump_json(by_alias=True))
-        process = subprocess.Popen(
-            _command(job.parallel.ranks, scratch),
-            env=environment(job.parallel.ranks),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            bufsize=0,
-            start_new_session=True,  # a signal to our process group must not cut a save short
-        )
-        ranks = _Ranks(process, job.parallel.ranks, sink)
-        try:
-            with _on_signals(ranks.ask_to_stop):
-                ranks.follow()
-        finally:
-            ranks.end()
+        count = job.parallel.ranks
+        supervise(_command(count, scratch), environment(count), count, sink, partial(log.debug, "ranks: %s"))
+
+
+def supervise(command: list[str], variables: dict[str, str], count: int, sink: Sink, echo: Echo) -> None:
+    """Run a torchrun command of `count` ranks to its end. `echo` gets each line that is not an event."""
+    process = subprocess.Popen(
+        command,
+        env=variables,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        bufsize=0,
+        start_new_session=True,  # a signal to our process group must not cut a save short
+    )
+    ranks = _Ranks(process, count, sink, echo)
+    try:
+        with on_signals(ranks.ask_to_stop):
+            ranks.follow()
+    finally:
+        ranks.end()
     ranks.raise_first_cause()
 
 
@@ -82,7 +91,7 @@ def environment(ranks: int) -> dict[str, str]:
 
 
 @contextmanager
-def _on_signals(handler: Callable[[], None]) -> Iterator[None]:
+def on_signals(handler: Callable[[], None]) -> Iterator[None]:
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, lambda *_: handler()) for number in numbers}
     try:
@@ -102,8 +111,9 @@ def _is_alive(pid: int) -> bool:
 class _Ranks:
     """Follows the ranks' output, and works out how they ended."""
 
-    def __init__(self, torchrun: subprocess.Popen[bytes], count: int, sink: Sink) -> None:
+    def __init__(self, torchrun: subprocess.Popen[bytes], count: int, sink: Sink, echo: Echo) -> None:
         assert torchrun.stdin and torchrun.stdout
+        self._echo = echo
         self._torchrun, self._lifeline, self._count, self._sink = torchrun, torchrun.stdin, count, sink
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, args=(torchrun.stdout,), daemon=True)
@@ -127,7 +137,8 @@ class _Ranks:
     @property
     def _abandoned(self) -> bool:
         """A supervisor may signal a process and its group together, which is one request."""
-        return bool(self._stops) and self._stops[-1] - self._stops[0] > 1
+        nothing_to_save = not self._pids
+        return bool(self._stops) and (nothing_to_save or self._stops[-1] - self._stops[0] > 1)
 
     def _dead(self) -> list[int]:
         return [rank for rank, pid in self._pids.items() if rank not in self._endings and not _is_alive(pid)]
@@ -157,7 +168,7 @@ class _Ranks:
     def _take(self, line: str) -> None:
         event = Event.parse(line)
         if event is None:
-            log.debug("ranks: %s", line)
+            self._echo(line)
             self._output.append(line)
         elif event.kind == "started":
             self._pids[event.rank] = event.number

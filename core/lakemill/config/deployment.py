@@ -1,0 +1,71 @@
+"""Running on other machines: the image, the training nodes, AWS and Kubernetes. None of it enters a fingerprint."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from lakemill.config.section import Count, Positive, Section
+from lakemill.config.sources import Properties
+
+
+def _like(pattern: str, wanted: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"should be {wanted}")
+        return value
+
+    return AfterValidator(check)
+
+
+_Image = Annotated[str, _like(r"[A-Za-z0-9][\w./:@-]{0,254}", "an image, such as registry.example.com/lakemill:0.1.0")]
+_Variable = Annotated[str, _like(r"(?!AWS_BATCH)[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable")]
+_SecretArn = Annotated[
+    str,
+    _like(
+        r"arn:aws[a-z-]*:(secretsmanager:[a-z0-9-]+:\d{12}:secret:|ssm:[a-z0-9-]+:\d{12}:parameter/)[\w/+=.@-]+",
+        "the ARN of a whole Secrets Manager secret or of an SSM parameter, and not the secret itself",
+    ),
+]
+_InstanceTypes = Annotated[
+    list[Annotated[str, _like(r"[a-z][a-z0-9_.-]*", "an instance family or type, such as g6 or g6.12xlarge")]],
+    Field(min_length=1),
+]
+_Label = Annotated[str, _like(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", 'up to 63 lower-case letters, digits and "-"')]
+_ObjectName = Annotated[str, _like(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "the name of a Kubernetes object")]
+
+
+class Cluster(Section):
+    image: _Image | None = None
+    nodes: Count = 1
+    cpus: Count = 4
+    memory_gib: Count = 14
+    start_minutes: Positive = 60.0
+
+
+class Aws(Section):
+    secrets: dict[_Variable, _SecretArn] = {}
+    email: Annotated[str, _like(r"[^@\s]+@[^@\s]+", "an email address")] | None = None
+    vpc: Annotated[str, _like(r"vpc-[0-9a-f]+", "a VPC's id, such as vpc-0a1b2c3d")] | None = None
+    subnets: list[Annotated[str, _like(r"subnet-[0-9a-f]+", "a subnet's id, such as subnet-0a1b2c3d")]] = []
+    cpu_instances: _InstanceTypes = ["m6i", "r6i"]
+    gpu_instances: _InstanceTypes = ["g5"]
+    max_cpus: Count = 256
+    disk_gib: Annotated[Count, Field(ge=50, le=16384)] = 200
+    spark_cpus: Count = 8
+    spark_memory_gib: Count = 28
+
+    @model_validator(mode="after")
+    def _names_a_whole_network(self) -> Self:
+        if bool(self.vpc) != bool(self.subnets):
+            raise ValueError("needs both vpc and subnets, or neither, in which case the stack makes a VPC")
+        return self
+
+
+class Kubernetes(Section):
+    context: str | None = None
+    namespace: _Label = "lakemill"
+    # Not "secret": a key of that name would have the Secret's name masked in every message.
+    env_from: _ObjectName | None = None
+    node_selector: Properties = {}
+    tolerations: list[dict[str, Any]] = []

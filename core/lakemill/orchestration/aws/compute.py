@@ -1,0 +1,132 @@
+"""The stack's AWS Batch resources: instances, queues and job definitions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lakemill.config import Config
+from lakemill.config.serving import TOKEN_VARIABLE
+from lakemill.orchestration.aws.account import nodes_definition_name, queue_name, stack_name
+from lakemill.orchestration.placement import SECONDS_TO_SAVE, Size, node_size
+
+_STAGE_COMMAND = ["lakemill", "stage", "Ref::stage", "--run-id", "Ref::run_id", "--config", "Ref::config"]
+_NODE_SECRETS = (TOKEN_VARIABLE, "HF_TOKEN")
+_USER_DATA = f"""\
+MIME-Version: 1.0
+Content-Type: multipart/mixed; boundary="part"
+
+--part
+Content-Type: text/x-shellscript; charset="us-ascii"
+
+#!/bin/bash
+echo ECS_CONTAINER_STOP_TIMEOUT={SECONDS_TO_SAVE}s >> /etc/ecs/ecs.config
+echo ECS_AWSVPC_BLOCK_IMDS=true >> /etc/ecs/ecs.config
+
+--part--
+"""
+# Batch would keep such a job at the head of its queue for ever. Cancelling it puts the reason in its status.
+_SECONDS_STUCK = {
+    "MISCONFIGURATION:COMPUTE_ENVIRONMENT_MAX_RESOURCE": 600,
+    "MISCONFIGURATION:JOB_RESOURCE_REQUIREMENT": 600,
+    "CAPACITY:INSUFFICIENT_INSTANCE_CAPACITY": 4 * 3600,
+}
+
+
+@dataclass(frozen=True)
+class Variables:
+    """The containers' environment: each variable, with the template parameter that gives it."""
+
+    plain: dict[str, str]
+    secret: dict[str, str]
+
+
+def job_sizes(config: Config) -> dict[str, Size]:
+    """By the state machine's kind of job."""
+    node, spark = node_size(config), Size(config.aws.spark_cpus, config.aws.spark_memory_gib)
+    return {
+        "Small": Size(2, 7),
+        "Spark": spark,
+        "Train": node if config.train.launcher == "local" else spark,  # a launcher only plans, watches and exports
+        "Accelerator": Size(node.cpus, node.memory_gib, min(node.gpus, 1)),
+    }
+
+
+def requirements(size: Size) -> dict[str, str]:
+    amounts = {"VCPU": size.cpus, "MEMORY": size.memory_gib * 1024, "GPU": size.gpus}
+    return {kind: str(amount) for kind, amount in amounts.items() if amount}
+
+
+def batch_resources(config: Config, variables: Variables) -> dict[str, Any]:
+    resources = {"LaunchTemplate": _launch_template(config)}
+    for pool, gpu in (("Cpu", False), ("Gpu", True)):
+        resources[f"{pool}Instances"] = _instances(config, gpu)
+        resources[f"{pool}Queue"] = _queue(queue_name(config, gpu=gpu), f"{pool}Instances")
+    for kind, size in job_sizes(config).items():
+        container = _container(size, "JobRole", variables) | {"Command": _STAGE_COMMAND}
+        name = f"{stack_name(config)}-{kind.lower()}"
+        resources[f"{kind}Job"] = _definition(name, "container", ContainerProperties=container)
+    # The launcher gives the command, the size and the number of nodes with each job.
+    needed = Variables({}, {name: each for name, each in variables.secret.items() if name in _NODE_SECRETS})
+    nodes = {"TargetNodes": "0:", "Container": _container(node_size(config), "NodeRole", needed)}
+    properties = {"MainNode": 0, "NumNodes": config.cluster.nodes, "NodeRangeProperties": [nodes]}
+    return resources | {"NodesJob": _definition(nodes_definition_name(config), "multinode", NodeProperties=properties)}
+
+
+def _launch_template(config: Config) -> dict[str, Any]:
+    disk = {"VolumeSize": config.aws.disk_gib, "VolumeType": "gp3", "Encrypted": True, "DeleteOnTermination": True}
+    data = {
+        "BlockDeviceMappings": [{"DeviceName": "/dev/xvda", "Ebs": disk}],
+        "MetadataOptions": {"HttpTokens": "required"},
+        "UserData": {"Fn::Base64": _USER_DATA},
+    }
+    return {"Type": "AWS::EC2::LaunchTemplate", "Properties": {"LaunchTemplateData": data}}
+
+
+def _instances(config: Config, gpu: bool) -> dict[str, Any]:
+    version = {"Fn::GetAtt": ["LaunchTemplate", "LatestVersionNumber"]}
+    compute = {
+        "Type": "EC2",  # multi-node jobs cannot use Spot, nor GPU jobs Fargate
+        "AllocationStrategy": "BEST_FIT_PROGRESSIVE",
+        "MinvCpus": 0,
+        "MaxvCpus": config.aws.max_cpus,
+        "InstanceTypes": config.aws.gpu_instances if gpu else config.aws.cpu_instances,
+        "Ec2Configuration": [{"ImageType": "ECS_AL2023_NVIDIA" if gpu else "ECS_AL2023"}],
+        "InstanceRole": {"Fn::GetAtt": ["InstanceProfile", "Arn"]},
+        "LaunchTemplate": {"LaunchTemplateId": {"Ref": "LaunchTemplate"}, "Version": version},
+        "SecurityGroupIds": [{"Ref": "SecurityGroup"}],
+        "Subnets": {"Fn::If": ["NewVpc", [{"Ref": "PrivateSubnetA"}, {"Ref": "PrivateSubnetB"}], {"Ref": "SubnetIds"}]},
+    }
+    properties = {"Type": "MANAGED", "State": "ENABLED", "ReplaceComputeEnvironment": False}
+    return {"Type": "AWS::Batch::ComputeEnvironment", "Properties": properties | {"ComputeResources": compute}}
+
+
+def _queue(name: str, instances: str) -> dict[str, Any]:
+    properties = {
+        "JobQueueName": name,
+        "Priority": 1,
+        "ComputeEnvironmentOrder": [{"Order": 1, "ComputeEnvironment": {"Ref": instances}}],
+        "JobStateTimeLimitActions": [
+            {"State": "RUNNABLE", "Reason": reason, "MaxTimeSeconds": seconds, "Action": "CANCEL"}
+            for reason, seconds in _SECONDS_STUCK.items()
+        ],
+    }
+    return {"Type": "AWS::Batch::JobQueue", "Properties": properties}
+
+
+def _definition(name: str, kind: str, **properties: Any) -> dict[str, Any]:
+    # The state machine does the retrying.
+    common = {"JobDefinitionName": name, "Type": kind, "RetryStrategy": {"Attempts": 1}}
+    return {"Type": "AWS::Batch::JobDefinition", "Properties": common | properties}
+
+
+def _container(size: Size, role: str, variables: Variables) -> dict[str, Any]:
+    plain = {"AWS_REGION": "AWS::Region", "AWS_DEFAULT_REGION": "AWS::Region"} | variables.plain
+    secrets = [{"Name": name, "ValueFrom": {"Ref": parameter}} for name, parameter in variables.secret.items()]
+    return {
+        "Image": {"Ref": "Image"},
+        "JobRoleArn": {"Fn::GetAtt": [role, "Arn"]},
+        "ExecutionRoleArn": {"Fn::GetAtt": ["StartupRole", "Arn"]},
+        "ResourceRequirements": [{"Type": kind, "Value": value} for kind, value in requirements(size).items()],
+        "Environment": [{"Name": name, "Value": {"Ref": parameter}} for name, parameter in plain.items()],
+        "LinuxParameters": {"InitProcessEnabled": True, "SharedMemorySize": size.memory_gib * 512},
+        "LogConfiguration": {"LogDriver": "awslogs", "Options": {"awslogs-group": {"Ref": "Logs"}}},
+    } | ({"Secrets": secrets} if secrets else {})

@@ -1,0 +1,90 @@
+"""The stage graph in the Amazon States Language. It is the same for every pipeline: CloudFormation fills in `${...}`."""
+
+import json
+from itertools import groupby
+from typing import Any
+
+from lakemill.graph import STAGES, Stage
+
+State = dict[str, Any]
+
+_BEGIN, _NOTIFY, _FAILED, _DONE = "Begin", "Notify", "Failed", "Done"
+_FIRST_RETRY_SECONDS = 60
+
+
+def job_kind(stage: Stage) -> str:
+    """Stages of one kind share a queue and a job definition. What `train` needs depends on its launcher."""
+    return "Train" if stage.name == "train" else stage.resources.capitalize()
+
+
+def definition_text() -> str:
+    return json.dumps(definition(), indent=2) + "\n"
+
+
+def definition() -> dict[str, Any]:
+    levels = _levels()
+    names = [" and ".join(stage.name for stage in level) for level in levels]
+    # The input is dropped, so whoever may start an execution cannot point it at another config.
+    begin = {"run_id.$": "$$.Execution.Name", "config": "${ConfigUri}"}
+    states: dict[str, State] = {_BEGIN: {"Type": "Pass", "Parameters": begin, "Next": names[0]}}
+    for level, name, following in zip(levels, names, [*names[1:], _DONE], strict=True):
+        state = _task(level[0]) if len(level) == 1 else _parallel(level)
+        failure = f"$.failed.{'_or_'.join(stage.name for stage in level)}"
+        catch = [{"ErrorEquals": ["States.ALL"], "ResultPath": failure, "Next": _NOTIFY}]
+        states[name] = state | {"Catch": catch, "Next": following}
+    failed = {"Error": "Lakemill.StageFailed", "Cause": "A stage failed. `lakemill status EXECUTION_NAME` says why."}
+    states |= {_DONE: {"Type": "Succeed"}, _NOTIFY: _notify(), _FAILED: {"Type": "Fail", **failed}}
+    return {
+        "Comment": "Made from lakemill's stage graph by `lakemill infra render`. The execution's name is the run id.",
+        "StartAt": _BEGIN,
+        "States": states,
+    }
+
+
+def _levels() -> list[list[Stage]]:
+    levels = [list(level) for _, level in groupby(STAGES, key=lambda stage: stage.after)]
+    for before, level in zip([[], *levels], levels, strict=False):
+        if set(level[0].after) != {stage.name for stage in before}:
+            raise NotImplementedError(f"{level[0].name} does not wait for exactly the stages before it")
+    return levels
+
+
+def _task(stage: Stage) -> State:
+    kind, seconds = job_kind(stage), int(stage.timeout.total_seconds())
+    retry = {"IntervalSeconds": _FIRST_RETRY_SECONDS, "BackoffRate": 2, "MaxAttempts": stage.retries}
+    return {
+        "Type": "Task",
+        "Comment": stage.doc,
+        # Step Functions waits for Batch's own event, so a long job adds nothing to the history.
+        "Resource": "arn:aws:states:::batch:submitJob.sync",
+        "Parameters": {
+            "JobName": stage.name,
+            "JobQueue": f"${{{kind}Queue}}",
+            "JobDefinition": f"${{{kind}Job}}",
+            "Parameters": {"stage": stage.name, "run_id.$": "$.run_id", "config.$": "$.config"},
+            "Timeout": {"AttemptDurationSeconds": seconds},
+        },
+        "ResultPath": None,
+        "TimeoutSeconds": seconds,
+        "Retry": [{"ErrorEquals": ["States.ALL"], **retry}],
+    }
+
+
+def _parallel(stages: list[Stage]) -> State:
+    branches = [{"StartAt": stage.name, "States": {stage.name: _task(stage) | {"End": True}}} for stage in stages]
+    return {"Type": "Parallel", "Branches": branches, "ResultPath": None}
+
+
+def _notify() -> State:
+    text = "States.Format('Run {} of {} failed. See: lakemill status {}', $.run_id, $$.StateMachine.Name, $.run_id)"
+    message = {"text.$": text, "run_id.$": "$.run_id", "config.$": "$.config", "failed.$": "$.failed"}
+    return {
+        "Type": "Task",
+        "Resource": "arn:aws:states:::sns:publish",
+        "Parameters": {"TopicArn": "${Topic}", "Subject": "A lakemill run failed", "Message": message},
+        "ResultPath": None,
+        "TimeoutSeconds": 60,
+        "Retry": [{"ErrorEquals": ["States.ALL"], "IntervalSeconds": 5, "BackoffRate": 2, "MaxAttempts": 3}],
+        "Catch": [{"ErrorEquals": ["States.ALL"], "ResultPath": None, "Next": _FAILED}],
+        "Next": _FAILED,
+    }

@@ -1,0 +1,1 @@
+"""The pipeline on Kubernetes: reaching a cluster, and the objects that a pipeline has there."""

@@ -1,0 +1,119 @@
+"""A pipeline's standing objects: accounts and rights for the launcher, and a CronJob that runs the whole graph."""
+
+from dataclasses import dataclass
+
+from lakemill.config import Config
+from lakemill.errors import UsageError
+from lakemill.graph import STAGES
+from lakemill.orchestration.kubernetes import pods
+from lakemill.orchestration.kubernetes.api import Api, Object
+from lakemill.orchestration.placement import Size, node_size, refuse
+from lakemill.orchestration.portable import Portable, as_yaml
+from lakemill.orchestration.schedules import kubernetes_cron
+
+_RBAC = "rbac.authorization.k8s.io"
+_CONFIG_FOLDER = "/etc/lakemill"
+
+
+@dataclass(frozen=True)
+class Manifests:
+    config: Config
+    pipeline: list[Object]
+
+    def files(self) -> dict[str, str]:
+        return {
+            "rbac.yaml": as_yaml(*access(self.config.kubernetes.namespace)),
+            "pipeline.yaml": as_yaml(*self.pipeline),
+        }
+
+
+def build(pipeline: Portable) -> Manifests:
+    config = pipeline.config
+    refuse(pipeline.problems + _problems(pipeline), "run on Kubernetes")
+    metadata = {"name": pods.object_name(config), "namespace": config.kubernetes.namespace}
+    settings = _object("v1", "ConfigMap", metadata, data={"lakemill.yaml": as_yaml(pipeline.values)})
+    return Manifests(config, [settings, _object("batch/v1", "CronJob", metadata, spec=_cron_job(config))])
+
+
+def deploy(manifests: Manifests) -> dict[str, str]:
+    config = manifests.config
+    api, namespace = Api(config.kubernetes), config.kubernetes.namespace
+    if api.get("v1/namespaces", namespace) is None:
+        api.create(_object("v1", "Namespace", {"name": namespace}))
+    for value in access(namespace) + manifests.pipeline:
+        api.apply(value)
+    return {"Namespace": namespace, "CronJob": pods.object_name(config)}
+
+
+def access(namespace: str) -> list[Object]:
+    """What the `kubernetes` launcher needs in a namespace. Several pipelines can share it."""
+    launcher, node = ({"name": name, "namespace": namespace} for name in (pods.LAUNCHER_ACCOUNT, pods.NODE_ACCOUNT))
+    rules = [
+        {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "get", "delete"]},
+        {"apiGroups": [""], "resources": ["services"], "verbs": ["create", "patch"]},
+        {"apiGroups": [""], "resources": ["pods", "events"], "verbs": ["list"]},
+        {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
+    ]
+    binding = {
+        "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": launcher["name"]},
+        "subjects": [{"kind": "ServiceAccount", **launcher}],
+    }
+    # torch's rendezvous and collectives have no authentication.
+    training = {"podSelector": {"matchLabels": pods.labels("training")}}
+    only_peers = training | {"policyTypes": ["Ingress"], "ingress": [{"from": [training]}]}
+    return [
+        _object("v1", "ServiceAccount", launcher),
+        _object("v1", "ServiceAccount", node),
+        _object(f"{_RBAC}/v1", "Role", launcher, rules=rules),
+        _object(f"{_RBAC}/v1", "RoleBinding", launcher, **binding),
+        _object("networking.k8s.io/v1", "NetworkPolicy", node, spec=only_peers),
+    ]
+
+
+def _object(version: str, kind: str, metadata: dict[str, str], **body: object) -> Object:
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
+
+
+def _problems(pipeline: Portable) -> list[str]:
+    config = pipeline.config
+    problems = [
+        f"{key} uses the secret ${{{name}}}, which the pods would lack. Name a Secret that has it in kubernetes.env_from."
+        for name, key in pipeline.variables.items()
+        if not config.kubernetes.env_from
+    ]
+    if config.train.launcher == "batch":
+        problems.append("train.launcher is batch, whose queues belong to the AWS target. Use kubernetes.")
+    try:
+        if config.retrain.schedule:
+            kubernetes_cron(config.retrain.schedule)
+    except UsageError as error:
+        problems.append(str(error))
+    return problems
+
+
+def _cron_job(config: Config) -> Object:
+    trains_here, schedule = config.train.launcher == "local", config.retrain.schedule
+    size = node_size(config) if trains_here else Size(config.cluster.cpus, config.cluster.memory_gib)
+    command = ["lakemill", "run", "--config", f"{_CONFIG_FOLDER}/lakemill.yaml"]
+    pod = pods.pod_spec(config, pods.LAUNCHER_ACCOUNT, command, size, {})
+    pod |= pods.placement(config) if trains_here else {}
+    pod["volumes"].append({"name": "config", "configMap": {"name": pods.object_name(config)}})
+    pod["containers"][0]["volumeMounts"].append({"name": "config", "mountPath": _CONFIG_FOLDER, "readOnly": True})
+    rules = [
+        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [UsageError.exit_status]}},
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+    ]
+    job = {
+        "backoffLimit": max(stage.retries for stage in STAGES),
+        "podFailurePolicy": {"rules": rules},
+        "template": {"metadata": {"labels": pods.labels("pipeline")}, "spec": pod},
+    }
+    return {
+        # A CronJob must have a schedule. A suspended one is still the pattern for `kubectl create job --from`.
+        "schedule": kubernetes_cron(schedule) if schedule else "0 0 1 1 *",
+        "suspend": not schedule,
+        "timeZone": "Etc/UTC",
+        "concurrencyPolicy": "Forbid",
+        "startingDeadlineSeconds": 3600,
+        "jobTemplate": {"spec": job},
+    }

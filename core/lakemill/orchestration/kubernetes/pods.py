@@ -1,0 +1,68 @@
+"""What the pipeline's pod and the training pods have in common."""
+
+import re
+from typing import Any
+
+from lakemill.config import Config
+from lakemill.hashing import digest
+from lakemill.orchestration.placement import SECONDS_TO_SAVE, Size
+
+LAUNCHER_ACCOUNT, NODE_ACCOUNT = "lakemill-launcher", "lakemill-node"
+_USER = 10001  # as in the Dockerfile
+
+
+def object_name(config: Config) -> str:
+    """At most 39 characters, which leaves room in a pod's host name for a fingerprint and an index."""
+    if re.fullmatch(r"[a-z0-9-]{0,29}[a-z0-9]", config.name):
+        return f"lakemill-{config.name}"
+    return f"lakemill-{config.name.lower().replace('_', '-')[:23]}-{digest(config.name)[:6]}"
+
+
+def labels(component: str) -> dict[str, str]:
+    return {"app.kubernetes.io/name": "lakemill", "app.kubernetes.io/component": component}
+
+
+def pod_spec(config: Config, account: str, command: list[str], size: Size, variables: dict[str, str]) -> dict[str, Any]:
+    """It meets the `restricted` Pod Security Standard."""
+    limits = {"memory": f"{size.memory_gib}Gi"} | ({"nvidia.com/gpu": str(size.gpus)} if size.gpus else {})
+    # torch asks for the user's name, which an image need not have.
+    variables = {"HOME": "/tmp", "USER": "lakemill"} | variables
+    container = {
+        "name": "lakemill",
+        "image": config.cluster.image,
+        "command": [part.replace("$", "$$") for part in command],  # Kubernetes would expand $(NAME)
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "envFrom": [{"secretRef": {"name": config.kubernetes.env_from}}] if config.kubernetes.env_from else [],
+        "resources": {"requests": {"cpu": str(size.cpus)} | limits, "limits": limits},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "volumeMounts": [{"name": "scratch", "mountPath": "/tmp"}, {"name": "shared-memory", "mountPath": "/dev/shm"}],
+    }
+    return {
+        "restartPolicy": "Never",
+        "serviceAccountName": account,
+        "automountServiceAccountToken": account == LAUNCHER_ACCOUNT,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": SECONDS_TO_SAVE,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "fsGroup": _USER,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [container],
+        "volumes": [
+            {"name": "scratch", "emptyDir": {}},
+            {"name": "shared-memory", "emptyDir": {"medium": "Memory"}},  # NCCL needs more than the usual 64 MB
+        ],
+    }
+
+
+def placement(config: Config) -> dict[str, Any]:
+    """Where a pod that trains may run."""
+    return {"nodeSelector": config.kubernetes.node_selector, "tolerations": config.kubernetes.tolerations}

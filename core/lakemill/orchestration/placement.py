@@ -1,0 +1,57 @@
+"""How a pipeline's work is spread over other machines, and the checks that every launcher and target shares."""
+
+from dataclasses import dataclass
+
+from lakemill.config import Config
+from lakemill.errors import UsageError
+
+RENDEZVOUS_PORT = 29500
+SECONDS_TO_SAVE = 120  # between SIGTERM and SIGKILL, for training to write a checkpoint
+
+
+@dataclass(frozen=True)
+class Size:
+    """What one container asks for."""
+
+    cpus: int
+    memory_gib: int
+    gpus: int = 0
+
+
+def node_size(config: Config) -> Size:
+    """A training node has a GPU for each of its ranks, unless train.device is cpu."""
+    cluster = config.cluster
+    nodes = 1 if config.train.launcher == "local" else cluster.nodes
+    return Size(cluster.cpus, cluster.memory_gib, 0 if config.train.device == "cpu" else config.parallel.ranks // nodes)
+
+
+def launcher_problems(config: Config) -> list[str]:
+    """What keeps containers on other machines from training."""
+    problems = []
+    ranks, nodes = config.parallel.ranks, config.cluster.nodes
+    if not config.cluster.image:
+        problems.append("cluster.image is not set. Build infra/docker/Dockerfile, push it, and name the image there.")
+    if not config.home.startswith("s3://"):
+        problems.append(f"home is {config.home}, which other machines cannot see. Set it to s3://bucket/prefix.")
+    if config.train.launcher == "local" and nodes > 1:
+        problems.append(f"cluster.nodes is {nodes}, but train.launcher is local, which uses one. Choose a launcher.")
+    elif ranks % nodes:
+        problems.append(
+            f"cluster.nodes is {nodes}, which does not divide the {ranks} rank(s) of the parallel section. "
+            "Change one of them."
+        )
+    places = {f"sources[{number}].indexed": source.indexed for number, source in enumerate(config.sources)}
+    return problems + local_places(places | {"model.from": config.model.from_})
+
+
+def local_places(places: dict[str, str | None]) -> list[str]:
+    return [
+        f"{key} is {place}, which other machines cannot see. Copy it to S3 and give its s3:// URI."
+        for key, place in places.items()
+        if place and place.startswith("/")
+    ]
+
+
+def refuse(problems: list[str], what: str) -> None:
+    if problems:
+        raise UsageError(f"This config cannot {what}:" + "".join(f"\n  - {problem}" for problem in problems))

@@ -1,0 +1,164 @@
+"""Training nodes as the pods of an Indexed Job, which find node 0 through a headless Service."""
+
+import queue
+import threading
+import time
+from contextlib import suppress
+from typing import Literal
+
+from lakemill.config import Config
+from lakemill.errors import LakemillError
+from lakemill.orchestration.kubernetes import pods
+from lakemill.orchestration.kubernetes.api import Api, Object
+from lakemill.orchestration.placement import RENDEZVOUS_PORT, node_size
+from lakemill.storage import Location
+from lakemill_training.launch.scheduled import MAIN_VARIABLE, Node, settings_id, work_id
+
+_JOBS = "batch/v1/jobs"
+_SETTINGS = "lakemill/settings"
+_INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+def job_manifest(config: Config, name: str, command: list[str]) -> Object:
+    size, nodes = node_size(config), config.cluster.nodes
+    # A pod of an Indexed Job has the host name JOB-INDEX, which DNS knows under the Service that `subdomain` names.
+    variables = {MAIN_VARIABLE: f"{name}-0.{name}"}
+    variables["OMP_NUM_THREADS"] = str(max(1, size.cpus * nodes // config.parallel.ranks))  # not the machine's cores
+    pod = pods.pod_spec(config, pods.NODE_ACCOUNT, command, size, variables) | pods.placement(config)
+    metadata = {"labels": pods.labels("training") | {"app.kubernetes.io/instance": pods.object_name(config)}}
+    spec = {
+        "completionMode": "Indexed",
+        "completions": nodes,
+        "parallelism": nodes,
+        # The stage does the retrying. A limit for the whole Job would delete the other pods, and their logs, at once.
+        "backoffLimitPerIndex": 0,
+        "podReplacementPolicy": "Failed",
+        "ttlSecondsAfterFinished": 24 * 3600,  # for a Job whose launcher never came back
+        "template": {"metadata": metadata, "spec": pod | {"subdomain": name}},
+    }
+    own = {"name": name, "annotations": {_SETTINGS: settings_id(config)}}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata | own, "spec": spec}
+
+
+def service_manifest(job: Object) -> Object:
+    """It goes when its Job does."""
+    metadata = job["metadata"]
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": metadata["name"], "uid": metadata["uid"]}
+    spec = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": job["spec"]["selector"]["matchLabels"],
+        "ports": [{"name": "rendezvous", "port": RENDEZVOUS_PORT}],
+    }
+    own = {"name": metadata["name"], "labels": metadata["labels"], "ownerReferences": [owner]}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": own, "spec": spec}
+
+
+class IndexedJob:
+    def __init__(self, config: Config, work: Location) -> None:
+        self._config, self._api = config, Api(config.kubernetes)
+        self._job = f"{pods.object_name(config)}-{work_id(work)}"
+        self.name = f"Job {self._api.namespace}/{self._job}"
+        self._lines: queue.SimpleQueue[tuple[int, str]] = queue.SimpleQueue()
+        self._started: dict[int, str] = {}  # each pod whose container has started, by index
+        self._live: set[str] = set()  # those that may still print
+
+    def find(self) -> Literal["absent", "usable", "stale"]:
+        job = self._api.get(_JOBS, self._job)
+        if job is None:
+            return "absent"
+        metadata, status = job["metadata"], job["status"]
+        ending = "deletionTimestamp" in metadata or status.get("failed") or status.get("succeeded")
+        if ending or metadata.get("annotations", {}).get(_SETTINGS) != settings_id(self._config):
+            return "stale"
+        self._api.apply(service_manifest(job))  # the last launcher may have died between the two
+        return "usable"
+
+    def submit(self, command: list[str]) -> None:
+        job = self._api.create(job_manifest(self._config, self._job, command))
+        try:
+            self._api.apply(service_manifest(job))
+        except LakemillError:
+            self.remove()
+            raise
+
+    def remove(self) -> None:
+        self._api.delete(_JOBS, self._job)
+
+    def nodes(self) -> list[Node]:
+        job, indices = self._api.get(_JOBS, self._job), range(self._config.cluster.nodes)
+        if job is None:
+            self._live = set()
+            return [Node(index, "failed", "the Job was deleted") for index in indices]
+        uid = job["metadata"]["uid"]
+        found = self._api.select("v1/pods", labelSelector=f"batch.kubernetes.io/controller-uid={uid}")
+        by_index = {int(pod["metadata"]["annotations"][_INDEX]): pod for pod in found}
+        nodes = {index: _node(index, pod) for index, pod in by_index.items()}
+        self._live = {by_index[index]["metadata"]["name"] for index in nodes if nodes[index].state == "running"}
+        for index, node in nodes.items():
+            if node.state != "waiting" and index not in self._started:
+                self._started[index] = by_index[index]["metadata"]["name"]
+                threading.Thread(target=self._follow_log, args=(index,), daemon=True).start()
+        refusal = self._last_warning(uid) if len(nodes) < len(indices) else ""
+        return [nodes.get(index) or self._without_pod(index, job, refusal) for index in indices]
+
+    def _without_pod(self, index: int, job: Object, refusal: str) -> Node:
+        if _holds(job["status"].get("completedIndexes"), index):
+            return Node(index, "succeeded")
+        if index in self._started or _holds(job["status"].get("failedIndexes"), index):
+            return Node(index, "failed", "its pod was deleted")
+        return Node(index, "waiting", refusal)
+
+    def _last_warning(self, uid: str) -> str:
+        """Why the Job's controller cannot make a pod: a quota, an admission policy or a missing account."""
+        events = self._api.select("v1/events", fieldSelector=f"involvedObject.uid={uid},type=Warning")
+        return events[-1]["message"] if events else ""
+
+    def read(self) -> list[tuple[int, str]]:
+        return [self._lines.get() for _ in range(self._lines.qsize())]
+
+    def _follow_log(self, index: int) -> None:
+        """A stream that breaks is opened again, and what it repeats is left out."""
+        pod, newest = self._started[index], ""
+        of_that_time: set[str] = set()
+        while True:
+            last_try = pod not in self._live
+            with suppress(LakemillError):
+                for stamped in self._api.follow_log(pod):
+                    stamp, _, line = stamped.partition(" ")
+                    if stamp > newest:
+                        newest, of_that_time = stamp, set()
+                    if stamp == newest and line not in of_that_time:
+                        of_that_time.add(line)
+                        self._lines.put((index, line))
+            if last_try:
+                return
+            time.sleep(1)
+
+
+def _holds(indices: str | None, index: int) -> bool:
+    """`indices` is like "0,2-4"."""
+    spans = (span.split("-") for span in (indices or "").split(",") if span)
+    return any(int(span[0]) <= index <= int(span[-1]) for span in spans)
+
+
+def _node(index: int, pod: Object) -> Node:
+    status, name = pod["status"], pod["metadata"]["name"]
+    state = next((each["state"] for each in status.get("containerStatuses", []) if each["name"] == "lakemill"), {})
+    conditions = {each["type"]: each for each in status.get("conditions", [])}
+    ended = state.get("terminated", {})
+    if ended.get("exitCode") == 0 or status["phase"] == "Succeeded":
+        return Node(index, "succeeded")
+    if ended or status["phase"] == "Failed":
+        causes = [_words(status), _words(conditions.get("DisruptionTarget", {})), ended.get("reason")]
+        how = f"pod {name} ended" + (f" with status {ended['exitCode']}" if ended else "")
+        hint = ". Raise cluster.memory_gib" if ended.get("reason") == "OOMKilled" else ""
+        why = "; ".join(dict.fromkeys(filter(None, causes)))
+        return Node(index, "failed", f"{how} ({why or 'no reason is given'}){hint}", ended.get("message", ""))
+    if "running" in state:
+        return Node(index, "running")
+    return Node(index, "waiting", _words(state.get("waiting") or conditions.get("PodScheduled", {})))
+
+
+def _words(part: Object) -> str:
+    return ": ".join(part[key] for key in ("reason", "message") if part.get(key))
