@@ -69,6 +69,9 @@ class Trained(Record):
     epochs: dict[str, float]
     checkpoints: list[Checkpoint]  # those that the keep rule left
     held_out_files: list[str] = []  # as in Curated, for `indexed` sources, which never pass through curation
+    data_plan: str = ""  # a DataPlan, as JSON
+    sample_losses: str | None = None  # a folder, as `lineage.losses` describes it
+    spikes: dict[int, float] = {}  # step to the rise of its loss
 
 
 class Sample(Record):

@@ -18,6 +18,7 @@ class Job(Record):
     parallel: Parallel
     data: DataPlan
     checkpoints: str
+    sample_losses: str | None = None  # a folder
     resume: int | None = None  # the step of a verified checkpoint
     origin: Origin | None = None  # where the first weights come from, if they are not random
     s3: S3 = S3()

@@ -15,6 +15,7 @@ from lakemill_training.job import Job, Sink
 from lakemill_training.meter import Meter
 from lakemill_training.model.initialization import RandomWeights
 from lakemill_training.parallel.mesh import Mesh
+from lakemill_training.sample_losses import LossRecorder
 from lakemill_training.sync.pusher import Pusher
 from lakemill_training.trainer import Trainer
 
@@ -28,6 +29,9 @@ def train(job: Job, mesh: Mesh, dtype: torch.dtype, sink: Sink, told_to_stop: Ca
     samples = Samples(plan.streams, plan.seq_len, plan.seed, job.locate, mmap=settings.reader == "mmap")
     validation = _validation_batches(job, trainer)
     saver = Saver(store, mesh.world, settings.keep_checkpoints, sink)
+    losses = LossRecorder(
+        job.locate(job.sample_losses) if job.sample_losses and mesh.world.rank == 0 else None, history
+    )
     pusher = Pusher(job, job.sync, mesh.world, sink) if job.sync else None
     meter = Meter(mesh, dtype, plan.global_batch * plan.seq_len, job.model.flops_per_token(plan.seq_len))
 
@@ -37,6 +41,7 @@ def train(job: Job, mesh: Mesh, dtype: torch.dtype, sink: Sink, told_to_stop: Ca
         result = trainer.step(step, tokens)
         figures, stopping = meter.finish(told_to_stop())
         values = {"loss": result.loss, "grad_norm": result.grad_norm, "lr": result.lr} | figures
+        values |= losses.add(result.loss, result.sample_losses)
         last = step == settings.steps
         if validation and (last or step % settings.validate_every == 0):
             loss, targets = torch.stack([trainer.evaluate(batch) for batch in validation]).sum(0).tolist()
@@ -47,6 +52,7 @@ def train(job: Job, mesh: Mesh, dtype: torch.dtype, sink: Sink, told_to_stop: Ca
 
         saver.check()
         if last or stopping or step % settings.checkpoint_every == 0:
+            losses.save(step)
             saver.save(step, trainer.optimizer.state(), history)
         if stopping and not last:
             saver.wait()

@@ -27,6 +27,7 @@ from lakemill_training.huggingface.weights import PretrainedWeights, weight_file
 from lakemill_training.job import Job
 from lakemill_training.launch.launchers import Launcher, check_launcher, launcher_for
 from lakemill_training.layout import check_batch, check_model
+from lakemill_training.sample_losses import SPIKE
 from lakemill_training.sync.plan import plan_sync
 
 log = logging.getLogger(__name__)
@@ -134,6 +135,7 @@ def run(context: StageContext) -> Outcome:
         parallel=config.parallel,
         data=plan,
         checkpoints=store.root.uri,
+        sample_losses=(context.work / "sample_losses").uri,
         resume=resume,
         origin=origin,
         s3=config.s3,
@@ -159,12 +161,16 @@ def run(context: StageContext) -> Outcome:
         epochs=plan.epochs(),
         checkpoints=store.published(),
         held_out_files=held_out_files,
+        data_plan=(context.work / PLAN).uri,
+        sample_losses=job.sample_losses,
+        spikes={line["step"]: line[SPIKE] for line in history if SPIKE in line},
     )
     summary = (
         f"{trained.parameters:,} parameters, {trained.steps:,} steps, loss {trained.loss:.3f}, "
         f"{trained.tokens_per_second:,.0f} tokens/s" + (f", resumed from step {resume}" if resume else "")
     )
-    return Outcome.of(trained, internal=("checkpoints", "held_out_files"), summary=summary)
+    internal = ("checkpoints", "held_out_files", "data_plan", "sample_losses", "spikes")
+    return Outcome.of(trained, internal=internal, summary=summary)
 
 
 def _architecture(context: StageContext, origin: Origin | None, data: Tokenized) -> Architecture:
