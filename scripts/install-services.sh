@@ -1,16 +1,30 @@
 #!/bin/sh
 # Installs the programs that the service tests start. Usage: install-services.sh FOLDER
 set -eu
-folder=$1
+mkdir -p "$1"
+folder=$(cd "$1" && pwd)
+PATH=$folder/bin:$PATH
 
-if [ ! -x "$folder/bin/minio" ] || [ ! -x "$folder/bin/postgres" ]; then
-    if command -v micromamba >/dev/null; then
-        if [ -d "$folder/conda-meta" ]; then verb=install; else verb=create; fi
-        micromamba "$verb" --yes --quiet --prefix "$PWD/$folder" --channel conda-forge minio-server postgresql
-    elif ! command -v minio >/dev/null || ! command -v postgres >/dev/null; then
-        echo "The service tests need minio and postgres. Put them on PATH, or install micromamba and run make again." >&2
+# Each is a program and the conda-forge package that has it. The tests also look on PATH.
+programs='' packages=''
+for each in minio:minio-server postgres:postgresql etcd:etcd kube-apiserver:kubernetes-server \
+    docker-compose:docker-compose npm:nodejs; do
+    if ! command -v "${each%:*}" >/dev/null; then
+        programs="$programs ${each%:*}" packages="$packages ${each#*:}"
+    fi
+done
+
+if [ -n "$packages" ]; then
+    if ! command -v micromamba >/dev/null; then
+        echo "The service tests need these on PATH:$programs. Install them, or micromamba, and run make again." >&2
         exit 1
     fi
+    mkdir -p "$folder/conda-meta" # `create` would refuse a folder that holds anything, or empty it
+    micromamba install --yes --quiet --prefix "$folder" --channel conda-forge $packages
+fi
+
+if ! command -v asl-validator >/dev/null; then
+    npm install --global --prefix "$folder" --silent --no-audit --no-fund --ignore-scripts asl-validator@4
 fi
 
 if ! command -v chromium >/dev/null; then
