@@ -49,6 +49,8 @@ def preview(file: Location, options: ReadOptions) -> Iterator[dict[str, Any]]:
         held = [bad.row]
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}. Name one file.") from None
+    if not size and not held:
+        log.warning("%s holds no rows.", file)
     if size <= _HELD_BACK_BYTES:
         _require_field(file, held)
     yield from (_shown(row, name) for row in held)

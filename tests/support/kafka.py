@@ -134,7 +134,7 @@ class Topic:
             client.close()
 
     def _produce(self, messages, compression="none"):
-        producer = Producer({"bootstrap.servers": self.servers, "compression.type": compression, "linger.ms": 500})
+        producer = Producer({"bootstrap.servers": self.servers, "compression.type": compression, "linger.ms": 100})
         for partition, key, value, timestamp in messages:
             producer.produce(self.name, value, key, partition, timestamp=timestamp)
         assert producer.flush(60) == 0

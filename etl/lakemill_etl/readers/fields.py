@@ -37,13 +37,13 @@ def lookup(record: dict[str, Any], field: str) -> Any:
 
 
 def as_key(value: Any) -> str | None:
-    if value is None or value is ABSENT or value == "":
-        return None
     if isinstance(value, bytes):
         try:
-            return value.decode()
+            return value.decode() or None
         except UnicodeDecodeError:
             return value.hex()
+    if value is None or value is ABSENT or value == "":
+        return None
     if isinstance(value, bool | list | dict):
         return json.dumps(value, default=str)
     return printable(str(value))

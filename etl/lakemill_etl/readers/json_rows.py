@@ -6,13 +6,27 @@ from collections.abc import Iterator
 from itertools import accumulate, chain, islice
 from typing import Any, BinaryIO
 
+import msgspec
+
 from lakemill_etl.readers.encoding import Decoder, peek
-from lakemill_etl.readers.fields import ABSENT, from_record, lookup
+from lakemill_etl.readers.fields import ABSENT, DEFAULT_ID_FIELD, as_key, from_record, lookup
 from lakemill_etl.readers.json_values import top_level_values
 from lakemill_etl.readers.lines import numbered_lines
-from lakemill_etl.readers.rows import Number, ReadOptions, Reject, Row, Span, too_deep, too_large, undecodable
+from lakemill_etl.readers.rows import (
+    Document,
+    Number,
+    ReadOptions,
+    Reject,
+    Row,
+    Span,
+    doc_id,
+    too_deep,
+    too_large,
+    undecodable,
+)
 
 _PARSER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=Number, strict=False)
+_CONTAINERS = frozenset((dict, list))
 _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.S)
 _BETWEEN_VALUES = re.compile("[\\s,\ufeff\x1e\x1a]*")  # with the marks that `cat` and some exporters leave
 
@@ -40,7 +54,7 @@ def read(stream: BinaryIO, decode: Decoder, options: ReadOptions, span: Span | N
     if span is None and len(first) == 1 and (inner := _unwrap(first[0][1], options)):
         first = list(enumerate(inner, 1))
     for position, record in chain(first, records):
-        yield record if isinstance(record, Reject) else from_record(position, record, options)
+        yield record if isinstance(record, Document | Reject) else from_record(position, record, options)
 
 
 def _records(
@@ -49,6 +63,8 @@ def _records(
     for position, data in values:
         if data is None:
             yield position, too_large(position, options)
+        elif row := ordinary_row(position, data, options):
+            yield position, row
         elif (text := decode(data)) is None:
             yield position, undecodable(position, options)
         elif isinstance(records := parse(position, text, options), Reject):
@@ -56,6 +72,30 @@ def _records(
         else:
             for record in records:
                 yield position, record
+
+
+def ordinary_row(position: int, data: bytes, options: ReadOptions) -> Document | None:
+    """The usual row, faster than `parse` and `from_record` give it. For any other, None."""
+    try:
+        record = msgspec.json.decode(data)
+        text, key = record[options.text_field], record.get(options.id_field or DEFAULT_ID_FIELD)
+    except (msgspec.MsgspecError, ValueError, RecursionError, LookupError, TypeError):
+        return None
+    if type(text) is not str or not text or text.isspace() or len(data) > options.max_document_bytes:
+        return None
+    if type(key) is not str or not key:
+        key = lookup(record, options.id_field or DEFAULT_ID_FIELD)
+        if key is not ABSENT and not (type(key) is int and key):  # other numbers may have been written otherwise
+            return None
+        key = as_key(key)
+    if not _CONTAINERS.isdisjoint(map(type, record.values())) and _may_be_too_deep(data, options):
+        return None
+    utf8 = text.encode()
+    return Document(position, doc_id(utf8), key, utf8)
+
+
+def _may_be_too_deep(data: bytes, options: ReadOptions) -> bool:
+    return data.count(b"{") + data.count(b"[") > options.max_nesting
 
 
 def parse(position: int, text: str, options: ReadOptions) -> list[Any] | Reject:

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from kafka.consumer.fetcher import ConsumerRecord
 
 from lakemill.config.sources import Kafka
@@ -11,21 +12,23 @@ from lakemill_etl.ingestion.batches import RowBuffer
 from lakemill_etl.ingestion.ledger import Input, Ledger
 from lakemill_etl.ingestion.outcome import Tally
 from lakemill_etl.readers.fields import as_key, from_record
-from lakemill_etl.readers.json_rows import parse
+from lakemill_etl.readers.json_rows import ordinary_row, parse
 from lakemill_etl.readers.rows import Document, ReadOptions, Reject, Row, doc_id, document, too_large
 from lakemill_etl.streaming.position import fingerprint
+from lakemill_etl.tables.parts import text_bytes
+from lakemill_etl.tables.schemas import SCHEMAS
 
-_RAW = ("doc_id", "key", "origin", "text", "input", "position", "update_key", "timestamp", "tombstone")
 _ROW_OVERHEAD = 300
 _ROW = 1  # to the readers, a value is the only row of a file
-_NO_TEXT = doc_id(b"")
+_TOMBSTONE = Document(_ROW, doc_id(b""), None, b"")
 _LAST_MILLISECOND = 253_402_300_799_999  # of the year 9999; producers may write any number
 
 
 class Batch:
     def __init__(self, kafka: Kafka, options: ReadOptions) -> None:
         self._is_json, self._options = kafka.value == "json", options
-        self._raw = RowBuffer("raw", _RAW)
+        self._max_row_bytes = options.max_row_bytes
+        self._raw: list[pa.Table] = []
         self._rejects = RowBuffer("rejects", ("origin", "reason", "detail", "input", "position"))
         self._accepted: Counter[str] = Counter()
         self._text_bytes: Counter[str] = Counter()
@@ -36,33 +39,60 @@ class Batch:
         self.size = 0
 
     def add(self, name: str, messages: list[ConsumerRecord]) -> None:
-        rows, read, size = self._raw.rows, self._read, 0
-        before, id_replaces = len(rows), self._options.id_field is not None
-        for message in messages:
-            offset, key, value = message.offset, as_key(message.key), message.value
-            place = f"{name}@{offset}"
-            when = message.timestamp * 1000 if 0 <= (message.timestamp or -1) <= _LAST_MILLISECOND else None
-            if value is None and key is not None:
-                rows.append((_NO_TEXT, key, place, b"", name, offset, key, when, True))
-            elif isinstance(row := read(value), Document):
-                shown, replaces = (row.key or key, key or row.key) if id_replaces else (key or row.key, key)
-                rows.append((row.doc_id, shown, place, row.utf8, name, offset, replaces, when, False))
-                size += len(row.utf8)
-            else:
-                self._rejects.rows.append((place, row.reason, row.detail, name, offset))
-                self.tally.reject(place, row.reason, row.detail)
-        if accepted := len(rows) - before:
-            self._accepted[name] += accepted
-            self._text_bytes[name] += size
-            self._last_accepted[name] = rows[-1][_RAW.index("position")]
-            self.tally.accepted += accepted
-        if messages:
-            self._last[name] = messages[-1]
-            self.opened = self.opened or time.monotonic()
-            self.size += size + len(messages) * _ROW_OVERHEAD
+        """Take one partition's messages. They become Arrow at once, so that their memory is reused by the next."""
+        if not messages:
+            return
+        self._last[name] = messages[-1]
+        self.opened = self.opened or time.monotonic()
+        self.size += len(messages) * _ROW_OVERHEAD
+        rows = [self._read(message) for message in messages]
+        if Reject in map(type, rows):
+            for message, row in zip(messages, rows, strict=True):
+                if isinstance(row, Reject):
+                    self._rejects.rows.append(
+                        (f"{name}@{message.offset}", row.reason, row.detail, name, message.offset)
+                    )
+                    self.tally.reject(f"{name}@{message.offset}", row.reason, row.detail)
+            messages = [message for message, row in zip(messages, rows, strict=True) if isinstance(row, Document)]
+            rows = [row for row in rows if isinstance(row, Document)]
+        if rows:
+            self._raw.append(table := self._as_arrow(name, messages, rows))
+            self._accepted[name] += len(rows)
+            self._text_bytes[name] += (size := text_bytes(table))
+            self._last_accepted[name] = messages[-1].offset
+            self.tally.accepted += len(rows)
+            self.size += size
 
     def tables(self, source: str, generation: int) -> tuple[pa.Table, pa.Table]:
-        return self._raw.take(source=source, generation=generation), self._rejects.take(source=source)
+        """The rows for `raw` and for `rejects`."""
+        raw = SCHEMAS["raw"].empty_table()
+        if self._raw:
+            raw = pa.concat_tables(self._raw)
+            for name, value in (("source", source), ("generation", generation)):
+                raw = raw.append_column(name, pa.repeat(value, len(raw)))
+        return raw, self._rejects.take(source=source)
+
+    def _as_arrow(self, name: str, messages: list[ConsumerRecord], rows: list[Row]) -> pa.Table:
+        _, doc_ids, value_ids, texts = zip(*rows, strict=True)
+        message_keys = pa.array([as_key(message.key) for message in messages], pa.string())
+        ids = pa.array(value_ids, pa.string())
+        offsets = pa.array([message.offset for message in messages], pa.int64())
+        times = pa.array([message.timestamp for message in messages], pa.int64())
+        plausible = pc.and_(pc.greater_equal(times, 0), pc.less_equal(times, _LAST_MILLISECOND))
+        text = pa.array(texts, pa.large_binary())
+        has_id_field = self._options.id_field is not None
+        columns = {
+            "doc_id": pa.array(doc_ids, pa.string()),
+            "key": pc.coalesce(ids, message_keys) if has_id_field else pc.coalesce(message_keys, ids),
+            "origin": pc.binary_join_element_wise(name, offsets.cast(pa.string()), "@"),
+            "text": text.view(pa.large_string()),
+            "input": pa.repeat(name, len(rows)),
+            "position": offsets,
+            "update_key": pc.coalesce(message_keys, ids) if has_id_field else message_keys,
+            "timestamp": pc.if_else(plausible, times, None).cast(pa.timestamp("ms", "UTC")),
+            "tombstone": pc.equal(pc.binary_length(text), 0),  # no document is empty
+        }
+        return pa.table(columns)
 
     def advance(self, ledger: Ledger, offsets: dict[str, int], generation: int) -> dict[str, Input]:
         """The ledger's inputs once this batch is in."""
@@ -84,12 +114,16 @@ class Batch:
             inputs[name] = item.model_copy(update=update)
         return inputs
 
-    def _read(self, value: bytes | None) -> Row:
-        options = self._options
+    def _read(self, message: ConsumerRecord) -> Row:
+        value, options = message.value, self._options
+        if value is None and message.key:
+            return _TOMBSTONE
         if not value:
             return document(_ROW, None if value is None else "", None, options)
-        if len(value) > options.max_row_bytes:
+        if len(value) > self._max_row_bytes:
             return too_large(_ROW, options)
+        if self._is_json and (row := ordinary_row(_ROW, value, options)):
+            return row
         try:
             text = value.decode()
         except UnicodeDecodeError:

@@ -4,12 +4,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
-
-import pyarrow as pa
-from pyiceberg.table import Table
 
 from lakemill.config.sources import Source
 from lakemill.errors import LakemillError, UsageError
@@ -17,13 +15,10 @@ from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.ledger import Ledger
 from lakemill_etl.ingestion.outcome import Tally, check_field, check_share
 from lakemill_etl.readers.rows import MEGABYTE, ReadOptions
-from lakemill_etl.streaming import upkeep
 from lakemill_etl.streaming.batch import Batch
+from lakemill_etl.streaming.landing import land
 from lakemill_etl.streaming.position import find_start, input_name, partitions_of
 from lakemill_etl.streaming.topic import PositionLost, Topic
-from lakemill_etl.tables.catalog import CONFLICTS
-from lakemill_etl.tables.parts import Part, write_part
-from lakemill_etl.tables.schemas import SCHEMAS
 from lakemill_etl.tables.store import Tables
 
 log = logging.getLogger(__name__)
@@ -37,7 +32,8 @@ class Ingester:
         assert source.kafka
         self._tables, self._config, self._source, self._kafka = tables, tables.home.config, source, source.kafka
         self._options = ReadOptions.of(source, self._config.ingest)
-        self._connections = ExitStack()
+        self._resources = ExitStack()
+        self._landing: tuple[Batch, Future[tuple[str | None, Ledger] | None]] | None = None
         self._group: Topic | None = None
         self._ends: Mapping[int, int] | None = None
         self._settled = False  # the stored ledger has had this source's topic and settings
@@ -47,11 +43,12 @@ class Ingester:
         self.changed = False
 
     def __enter__(self) -> Self:
-        self._topic = self._connections.enter_context(Topic(self._source))
+        self._topic = self._resources.enter_context(Topic(self._source))
+        self._lander = self._resources.enter_context(ThreadPoolExecutor(1))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._connections.close()
+        self._resources.close()
 
     def catch_up(self, ends: Mapping[int, int], report: Callable[[int], None] = lambda count: None) -> None:
         """Read up to these offsets."""
@@ -112,7 +109,9 @@ class Ingester:
             if self._commit():
                 self._restart()
         if self._batch.size >= self._config.ingest.commit_megabytes * MEGABYTE:
-            self._commit()
+            self._commit(wait=False)
+        elif self._landing and self._landing[1].done():
+            self._await_landing()
         if self._offsets != before:
             self._progressed = time.monotonic()
 
@@ -138,29 +137,33 @@ class Ingester:
         if bounds.keys() != self._offsets.keys() and self._commit():
             self._restart()
 
-    def _commit(self) -> bool:
+    def _commit(self, *, wait: bool = True) -> bool:
         """Land the batch. If another consumer got there first, restart from its offsets and return False."""
+        if not self._await_landing():
+            return False
         start, batch = self._start, self._batch
         offsets = {input_name(start.ledger, number): offset for number, offset in self._offsets.items()}
         if start.ledger == self._stored and all(start.ledger.inputs[name].offset == offsets[name] for name in offsets):
             return True
         self._check(batch.tally)
-        ledger = None
-        with ledgers.writers_lease(self._tables):
-            raw = self._tables.load("raw")
-            if ledgers.pointer(raw, self._source.name) == self._pointer:
-                with suppress(*CONFLICTS):
-                    ledger = self._land(raw, offsets)
-        if ledger is None:
+        # In another thread, since compressing takes about as long as reading the next batch.
+        landing = self._lander.submit(land, self._tables, self._source.name, self._pointer, start, batch, offsets)
+        self._landing, self._batch = (batch, landing), Batch(self._kafka, self._options)
+        return self._await_landing() if wait else True
+
+    def _await_landing(self) -> bool:
+        if self._landing is None:
+            return True
+        (batch, landing), self._landing = self._landing, None
+        if (landed := landing.result()) is None:
             self._restart()
             return False
+        self._pointer, self._stored = landed
         self.tally.add(batch.tally)
-        self.changed |= bool(batch.size) or start.keep_below is not None
-        self._stored, self._settled = ledger, True
-        self._start = replace(start, ledger=ledger, keep_below=None)
-        self._batch = Batch(self._kafka, self._options)
+        self.changed |= bool(batch.size) or self._start.keep_below is not None
+        self._start, self._settled = replace(self._start, ledger=self._stored, keep_below=None), True
         if self._ends is None:
-            self._mirror(ledger)
+            self._mirror(self._stored)
         self._on_commit(batch.tally)
         return True
 
@@ -173,36 +176,10 @@ class Ingester:
             whole.add(tally)
             check_share(self._config, self._source, whole, has_documents=has_documents)
 
-    def _land(self, raw: Table, offsets: dict[str, int]) -> Ledger:
-        tables, name, ledger = self._tables, self._source.name, self._start.ledger
-        held = [part for part in tables.parts(raw) if part.partition[0] == name]
-        parts, rejects = held, self._stored.rejects
-        if (ends := self._start.keep_below) is not None:
-            parts, rejects = upkeep.trim(tables, "raw", parts, ends), upkeep.trim(tables, "rejects", rejects, ends)
-            ledger = ledger.model_copy(update={"inputs": upkeep.recount(tables, parts, ledger.inputs)})
-        generation = ledgers.current_generation(tables)
-        new_rows, new_rejects = self._batch.tables(name, generation)
-        parts = upkeep.merge_small(tables, "raw", parts) + self._write("raw", new_rows)
-        rejects = upkeep.merge_small(tables, "rejects", rejects) + self._write("rejects", new_rejects)
-        ledger = ledger.model_copy(
-            update={"inputs": self._batch.advance(ledger, offsets, generation), "rejects": rejects}
-        )
-        ledgers.commit_source(tables, raw, name, ledger, set(parts) - set(held), set(held) - set(parts), "stream")
-        self._pointer = ledgers.pointer(raw, name)
-        with suppress(*CONFLICTS):
-            upkeep.forget_old_snapshots(tables, raw)
-            if rejects != self._stored.rejects:
-                ledgers.settle_rejects(tables, name)
-                upkeep.forget_old_snapshots(tables, tables.load("rejects"))
-        return ledger
-
-    def _write(self, table: str, rows: pa.Table) -> list[Part]:
-        return write_part(self._tables.data(table), rows, SCHEMAS[table], (self._source.name,))
-
     def _mirror(self, ledger: Ledger) -> None:
         group = self._kafka.group or f"lakemill.{self._config.name}.{self._source.name}"
         try:
-            self._group = self._group or self._connections.enter_context(Topic(self._source, group))
+            self._group = self._group or self._resources.enter_context(Topic(self._source, group))
             self._group.mirror({number: item.offset for number, item in partitions_of(ledger).items()})
         except LakemillError as error:
             if not self._mirror_failed:

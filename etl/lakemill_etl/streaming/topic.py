@@ -27,6 +27,7 @@ DEFAULTS = {
     "allow_auto_create_topics": False,
     "metadata_max_age_ms": 10_000,  # so that a new partition is seen soon
     "fetch_max_wait_ms": 100,
+    "fetch_max_bytes": 4 << 20,  # measurably faster than the default of 50 MB
     "max_poll_records": 5000,
     "metrics_enabled": False,
 }

@@ -21,7 +21,8 @@ from lakemill.errors import UsageError
 from lakemill.storage import locate
 from lakemill_etl.ingestion import pieces
 from lakemill_etl.inspection import preview
-from lakemill_etl.readers import json_values, read_file
+from lakemill_etl.readers import json_rows, json_values, read_file
+from lakemill_etl.readers.fields import from_record
 from lakemill_etl.readers.rows import BadFile, Document, ReadOptions
 from support.processes import lakemill
 
@@ -316,6 +317,17 @@ def test_no_damage_makes_a_reader_crash(tmp_path_factory, name, data):
     except BadFile as bad:
         rows = [bad.row]
     assert all(row.utf8.decode() if isinstance(row, Document) else row.detail.encode() for row in rows)
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | texts
+
+
+@given(st.dictionaries(st.sampled_from(["text", "id", "ID", "other"]), scalars | st.lists(scalars)), texts)
+def test_the_fast_path_for_json_agrees_with_the_careful_one(fields, text):
+    for record in (fields, fields | {"text": text}):
+        line, options = json.dumps(record), ReadOptions()
+        careful = from_record(1, json_rows.parse(1, line, options)[0], options)
+        assert json_rows.ordinary_row(1, line.encode(), options) in (None, careful)
 
 
 def test_preview_prints_json_lines_and_refuses_a_wrong_call(tmp_path):
