@@ -1,6 +1,7 @@
 """Lake ingestion, on a real Spark and a real catalog."""
 
 import gzip
+import io
 import json
 import os
 import sys
@@ -8,11 +9,13 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pyiceberg.catalog.sql import SqlCatalog
 
 from lakemill.errors import LakemillError, UsageError
 from lakemill_etl import health
-from lakemill_etl.ingestion import ledger, pieces
+from lakemill_etl.ingestion import lake, ledger, pieces
 from lakemill_etl.ingestion.listing import decoded, list_files
 from lakemill_etl.spark import jobs
 from lakemill_etl.spark.java import find_java
@@ -29,15 +32,15 @@ def counts(outcome):
 
 
 def test_a_messy_lake_is_accounted_for_row_by_row(pipeline):
-    lake = pipeline.lake
-    write_jsonl(lake / "year=2024" / "a b%20c [1].jsonl", [{"id": 1, "text": "one"}, {"text": None}, {"text": "two"}])
-    (lake / "résumé.csv").write_text("Text;id;extra\nthree;007;x\n")
-    pq.write_table(pa.table({"id": [1.5], "text": ["four"], "extra": [[1]]}), lake / "p.parquet")
-    (lake / "_index.md").write_text("five")
-    (lake / os.fsdecode(b"caf\xe9.txt")).write_text("six")
+    folder = pipeline.lake
+    write_jsonl(folder / "year=2024" / "a b%20c [1].jsonl", [{"id": 1, "text": "one"}, {"text": None}, {"text": "two"}])
+    (folder / "résumé.csv").write_text("Text;id;extra\nthree;007;x\n")
+    pq.write_table(pa.table({"id": [1.5], "text": ["four"], "extra": [[1]]}), folder / "p.parquet")
+    (folder / "_index.md").write_text("five")
+    (folder / os.fsdecode(b"caf\xe9.txt")).write_text("six")
     for name in ("_SUCCESS", ".p.parquet.crc", ".DS_Store", "photo.png", "_temporary/0.jsonl", ".git/HEAD.txt"):
-        (lake / name).parent.mkdir(exist_ok=True)
-        (lake / name).write_bytes(b"\x89junk")
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(b"\x89junk")
     outcome = pipeline.ingest()
     assert counts(outcome) == (7, 6, 1)
     assert (outcome.outputs["reasons"], outcome.outputs["skipped_files"]) == ({"null_text": 1}, ["photo.png"])
@@ -50,6 +53,55 @@ def test_a_messy_lake_is_accounted_for_row_by_row(pipeline):
         ("year=2024/a b%20c [1].jsonl:3", None, "two"),
     ]
     assert pipeline.column("rejects", "origin") == ["year=2024/a b%20c [1].jsonl:2"]
+
+
+def file_of(suffix, rows):
+    """Each row is its text and what is wrong with it, if anything."""
+    values = [{None: text.encode(), "blank": b" ", "bad byte": b"\xff"}.get(fault) for text, fault in rows]
+    if suffix == "parquet":
+        pq.write_table(pa.table({"text": pa.array(values, pa.binary())}), output := io.BytesIO(), row_group_size=2)
+        return output.getvalue()
+    if suffix == "csv":
+        lines = [b"1,too,many" if value is None else b'1,"%s"' % value.replace(b'"', b'""') for value in values]
+        return b"\r\n".join([b"id,text", *lines])
+    faulty = {"blank": b'" "', "bad byte": b'"\xff"', "broken": b"oops"}
+    lines = [b'{"text": %s}' % faulty.get(fault, json.dumps(text).encode()) for text, fault in rows]
+    return b"[" + b",\n".join(lines) + b"]" if suffix == "json" else b"\n".join(lines)
+
+
+generated_rows = st.lists(
+    st.tuples(
+        st.text(st.characters(codec="utf-8"), max_size=12).map("text {}".format),
+        st.sampled_from([None, None, "blank", "bad byte", "broken"]),
+    ),
+    min_size=1,
+    max_size=6,
+)
+generated_files = st.tuples(
+    st.sampled_from(["jsonl", "json", "csv", "parquet"]), generated_rows, st.sampled_from(["plain", "gzip", "cut"])
+)
+
+
+@settings(max_examples=20)
+@given(st.lists(generated_files, min_size=1, max_size=5))
+def test_every_row_of_a_generated_and_damaged_lake_lands_in_exactly_one_table(tmp_path_factory, files):
+    pipeline = Pipeline(tmp_path_factory.mktemp("generated"), ingest={"max_rejected_share": 1})
+    write_jsonl(pipeline.lake / "sound.jsonl", [{"text": "sound"}])
+    good, written = ["sound"], 1
+    for number, (suffix, rows, packing) in enumerate(files):
+        content = file_of(suffix, rows)
+        content = {"plain": content, "gzip": gzip.compress(content), "cut": gzip.compress(content)[:-9]}[packing]
+        (pipeline.lake / f"{number}.{suffix}{'' if packing == 'plain' else '.gz'}").write_bytes(content)
+        good += [text for text, fault in rows if not fault and packing != "cut"]
+        written += 1 if packing == "cut" else len(rows)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces, "SPAN_BYTES", 40)
+        for module in (pieces, lake):  # the same tasks, without a Spark job for each example
+            patch.setattr(module, "run_each", lambda spark, title, function, tasks: list(map(function, tasks)))
+        assert counts(pipeline.ingest()) == (written, len(good), written - len(good))
+    assert sorted(pipeline.column("raw", "text")) == sorted(good)
+    origins = pipeline.column("raw", "origin") + pipeline.column("rejects", "origin")
+    assert len(set(origins)) == len(origins) == written
 
 
 def test_only_new_and_changed_files_are_read_and_a_changed_file_replaces_its_rows(pipeline):
@@ -89,7 +141,7 @@ def test_a_vanished_file_keeps_its_rows_unless_the_source_says_drop(pipeline):
     pipeline.lake.rename(pipeline.folder / "unmounted")
     with pytest.raises(UsageError, match="does not exist"):
         pipeline.ingest()
-    pipeline.source |= {"on_delete": "keep", "exclude": ["c.*"]}
+    pipeline.source.update(on_delete="keep", exclude=["c.*"])
     pipeline.ingest()
     assert pipeline.column("raw", "text") == ["b"]
 
