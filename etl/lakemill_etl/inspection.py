@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from lakemill.errors import UsageError
 from lakemill.storage import Location
 from lakemill_etl.readers import read_file
+from lakemill_etl.readers.encoding import GUESSED
 from lakemill_etl.readers.formats import format_of
 from lakemill_etl.readers.rows import (
     FOUND_BUT_UNUSABLE,
@@ -35,7 +36,7 @@ def preview(file: Location, options: ReadOptions) -> Iterator[dict[str, Any]]:
         raise UsageError(f"Ingestion would skip {file}: its name tells no known format. If it is text, give --format.")
     name, held, size = display(file.name), [], 0
     try:
-        for row in read_file(file, options):
+        for row in _rows(file, options):
             held.append(row)
             size += len(row.utf8 if isinstance(row, Document) else row.detail) + 200
             if size > _HELD_BACK_BYTES:
@@ -68,6 +69,11 @@ def dump(home: "Home", name: str) -> Iterator[dict[str, Any]]:
     for part in tables.parts(table) if table else []:
         for rows in read_part(home.locate(part.uri)):
             yield from rows.to_pylist()
+
+
+def _rows(file: Location, options: ReadOptions) -> Iterator[Row]:
+    if (yield from read_file(file, options)):
+        log.warning(GUESSED, file, "--encoding")
 
 
 def _require_field(file: Location, rows: list[Row]) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -145,6 +146,19 @@ class S3Location(Location):
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
             list(pool.map(remove, [self._at(info.uri)._key for info in self.walk()]))
 
+    def delete_old_versions(self) -> int:
+        """In a versioned bucket, delete the noncurrent versions and delete markers at or below this location."""
+        versions, markers = [], []
+        with self._s3() as s3:
+            for page in s3.get_paginator("list_object_versions").paginate(Bucket=self._bucket, Prefix=self._key):
+                versions += [item for item in page.get("Versions", []) if not item["IsLatest"]]
+                markers += page.get("DeleteMarkers", [])
+            # Markers go last: without its marker, a deleted object's newest version would be current again.
+            old = [item for item in versions + markers if f"{item['Key']}/".startswith(self._prefix)]
+            for item in old:
+                s3.delete_object(Bucket=self._bucket, Key=item["Key"], VersionId=item["VersionId"])
+        return len(old)
+
     @contextmanager
     def writing(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="lakemill-") as scratch:
@@ -158,7 +172,7 @@ class S3Location(Location):
         files = list(self.walk())
         if not files:
             raise FileNotFoundError(2, "No such object", self.uri)
-        root = _cache_folder() / digest([(info.uri, info.version) for info in files]) / self.name
+        root = self._cached / f"copy-{digest([(info.uri, info.version) for info in files])}" / self.name
         for info in files:
             path = Path(os.path.normpath(f"{root}/{info.uri.removeprefix(self.uri)}"))
             whole = path.is_file() and path.stat().st_size == info.size
@@ -168,9 +182,21 @@ class S3Location(Location):
                     s3.download_file(self._bucket, self._at(info.uri)._key, str(path))
         return root
 
+    def forget_fetched(self) -> None:
+        """Remove this machine's copies of everything at or below this location."""
+        copies, above = [self._cached], self
+        while above._key:  # a copy of a folder above may hold it too
+            above = self._at(above.uri.rpartition("/")[0])
+            inside = above.name + self.uri.removeprefix(above.uri)
+            copies += [copy for copy in above._cached.glob("copy-*") if os.path.lexists(copy / inside)]
+        for copy in filter(Path.exists, copies):
+            shutil.rmtree(copy)
 
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lakemill" / "s3"
+    @property
+    def _cached(self) -> Path:
+        """Holds the copies of this location and of those below it. Its names are hashes, since a key may hold ".."."""
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lakemill" / "s3"
+        return cache.joinpath(*(digest(name)[:12] for name in self.uri.removeprefix("s3://").rstrip("/").split("/")))
 
 
 class _RangeReader(io.RawIOBase):

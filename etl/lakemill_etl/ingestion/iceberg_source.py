@@ -1,6 +1,6 @@
 """Someone else's Iceberg table as a source. Each of its data files is an input, as a file in a lake is."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import partial
 
 from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
@@ -60,7 +60,7 @@ def _columns(metadata: TableMetadata, options: ReadOptions) -> list[str]:
     return sorted({path[0] for path in find_columns(metadata.schema().as_arrow(), options) if path})
 
 
-def _rows(metadata: TableMetadata, io: FileIO, task: FileScanTask, options: ReadOptions) -> Iterator[Row]:
+def _rows(metadata: TableMetadata, io: FileIO, task: FileScanTask, options: ReadOptions) -> Generator[Row, None, None]:
     from pyiceberg.io.pyarrow import ArrowScan  # it applies delete files, and follows renamed columns
 
     schema = metadata.schema().as_arrow()

@@ -4,6 +4,7 @@ import logging
 from dataclasses import asdict, dataclass, field
 
 from lakemill.config.sources import Source
+from lakemill.erasures import Blocklist
 from lakemill.errors import LakemillError
 from lakemill.hashing import digest
 from lakemill_etl.ingestion import ledger as ledgers
@@ -14,6 +15,7 @@ from lakemill_etl.ingestion.listing import Listing, decoded, is_excluded
 from lakemill_etl.ingestion.outcome import Tally, check_field, check_share
 from lakemill_etl.ingestion.pieces import File, cut, pack
 from lakemill_etl.ingestion.tasks import Holding, Piece, PieceResult, PurgeTask, ReadTask, purge, read_pieces
+from lakemill_etl.readers.encoding import GUESSED
 from lakemill_etl.readers.rows import WHOLE_FILE, ReadOptions, Reject, display
 from lakemill_etl.spark.jobs import run_each
 from lakemill_etl.tables.parts import Part, write_part
@@ -61,7 +63,8 @@ class LakeUpdate:
             return
         generation, name = ledgers.current_generation(self._tables), self.source.name
         folders = self._tables.data("raw"), self._tables.data("rejects")
-        tasks = [ReadTask(name, generation, group, *folders) for group in pack(pieces)]
+        blocklist = Blocklist.read(self._home, name)
+        tasks = [ReadTask(name, generation, group, *folders, blocklist) for group in pack(pieces)]
         by_file: dict[str, list[PieceResult]] = {}
         for result in run_each(self._home.config.spark, f"Reading {name}", read_pieces, tasks):
             self._raw.written += result.raw
@@ -70,6 +73,9 @@ class LakeUpdate:
                 by_file.setdefault(piece.name, []).append(piece)
         failures = {file: self._account(file, results, versions[file], generation) for file, results in by_file.items()}
         self._failures = {file: failure for file, failure in failures.items() if failure}
+        if guessed := [file for file, results in by_file.items() if any(each.guessed_encoding for each in results)]:
+            files = guessed[0] + f" and {len(guessed) - 1:,} more" * (len(guessed) > 1)
+            log.warning(GUESSED, files, f'the encoding of source "{name}"')
 
     def check(self) -> None:
         config, inputs = self._home.config, self._inputs.values()

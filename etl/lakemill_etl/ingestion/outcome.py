@@ -8,16 +8,21 @@ from typing import Any
 from lakemill.artifacts import Record
 from lakemill.config import Config
 from lakemill.config.sources import Source
+from lakemill.erasures import ERASED
 from lakemill.errors import UsageError
 from lakemill.hashing import digest
 from lakemill.home import Home
 from lakemill.stage import Outcome
-from lakemill_etl.readers.rows import FOUND_BUT_UNUSABLE
+from lakemill_etl.readers.rows import FOUND_BUT_UNUSABLE, Reject
 
 log = logging.getLogger(__name__)
 
 _AUTO_SHARE, _AUTO_TOLERATED = 0.25, 20
 _EXAMPLES_PER_REASON = 2
+
+
+def erased(position: int) -> Reject:
+    return Reject(position, ERASED, "removed by `lakemill erase`")
 
 
 @dataclass
@@ -63,7 +68,7 @@ class Landed(Record):
 
 def check_field(config: Config, source: Source, tally: Tally, *, ever_found: bool) -> None:
     """Refuse a text field that no record has, unless the records are strays among whole-file documents."""
-    ever_found = ever_found or any(tally.reasons[reason] for reason in FOUND_BUT_UNUSABLE)
+    ever_found = ever_found or any(tally.reasons[reason] for reason in (*FOUND_BUT_UNUSABLE, ERASED))
     if not ever_found and tally.reasons["missing_field"] >= max(tally.accepted, 1):
         raise UsageError(
             f'No row of source "{source.name}" has its text field. {tally.examples["missing_field"][0]}. '
@@ -73,7 +78,7 @@ def check_field(config: Config, source: Source, tally: Tally, *, ever_found: boo
 
 def check_share(config: Config, source: Source, tally: Tally, *, has_documents: bool) -> None:
     limit = config.ingest.max_rejected_share
-    rejected = tally.rejected - tally.reasons["incomplete"]  # an upload in progress is no fault
+    rejected = tally.rejected - tally.reasons["incomplete"] - tally.reasons[ERASED]  # neither is a fault
     share = rejected / max(rejected + tally.accepted, 1)
     if limit == "auto":
         over = share > _AUTO_SHARE and (rejected > _AUTO_TOLERATED or not has_documents)

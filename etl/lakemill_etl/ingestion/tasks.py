@@ -1,16 +1,17 @@
 """The work that executors do for lake ingestion: reading files, and rewriting table files without some inputs."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakemill.erasures import Blocklist
 from lakemill.storage import Location
 from lakemill_etl.ingestion.batches import RowBuffer
-from lakemill_etl.ingestion.outcome import Tally
+from lakemill_etl.ingestion.outcome import Tally, erased
 from lakemill_etl.readers.rows import WHOLE_FILE, BadFile, Document, Reject, Row, key_of, origin
 from lakemill_etl.tables.parts import ROW_GROUP_BYTES, Part, PartWriter, read_part
 from lakemill_etl.tables.schemas import SCHEMAS
@@ -27,7 +28,7 @@ class Piece:
 
     name: str
     size: int
-    rows: Callable[[], Iterator[Row]]
+    rows: Callable[[], Generator[Row, None, bool | None]]  # as `read_file`
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class ReadTask:
     pieces: list[Piece]
     raw: Location
     rejects: Location
+    blocklist: Blocklist
 
 
 @dataclass
@@ -48,6 +50,7 @@ class PieceResult:
     has_field: bool = False
     failure: Reject | None = None  # the file is rejected whole, and the rows written so far are void
     vanished: bool = False
+    guessed_encoding: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,17 +98,24 @@ def read_pieces(task: ReadTask) -> ReadResult:
     columns = ("doc_id", "key", "origin", "text", "input", "position")
     raw = _Sink("raw", columns, task.raw, source=task.source, generation=task.generation, tombstone=False)
     rejects = _Sink("rejects", ("origin", "reason", "detail", "input", "position"), task.rejects, source=task.source)
-    results = [_read_piece(piece, raw, rejects) for piece in task.pieces]
+    results = [_read_piece(piece, task.blocklist, raw, rejects) for piece in task.pieces]
     raw.close()
     rejects.close()
     return ReadResult(results, raw.holdings, rejects.holdings)
 
 
-def _read_piece(piece: Piece, raw: _Sink, rejects: _Sink) -> PieceResult:
+def _read_piece(piece: Piece, blocklist: Blocklist, raw: _Sink, rejects: _Sink) -> PieceResult:
     name, result, content = piece.name, PieceResult(piece.name), hashlib.sha256()
+    has_erasures = bool(blocklist)
+
+    def rows() -> Iterator[Row]:
+        result.guessed_encoding = bool((yield from piece.rows()))
+
     try:
-        for row in piece.rows():
+        for row in rows():
             place = origin(name, row.position)
+            if has_erasures and isinstance(row, Document) and blocklist.blocks(row.doc_id, key_of(row, name)):
+                row = erased(row.position)
             if isinstance(row, Document):
                 key = key_of(row, name)
                 raw.add(name, (row.doc_id, key, place, row.utf8, name, row.position), len(row.utf8))

@@ -1,6 +1,6 @@
 """Turning one file into documents and rejected rows. Ingestion and `data preview` share this code."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import BinaryIO
 
 from lakemill.storage import Location
@@ -11,18 +11,22 @@ from lakemill_etl.readers.formats import format_of
 from lakemill_etl.readers.rows import ReadOptions, Row, Span
 
 
-def read_file(file: Location, options: ReadOptions, span: Span | None = None) -> Iterator[Row]:
-    """Every row of a file, or of one span of it. Raises BadFile, possibly after some rows, if none of them count."""
+def read_file(file: Location, options: ReadOptions, span: Span | None = None) -> Generator[Row, None, bool]:
+    """Every row of a file, or of one span of it. Returns whether the encoding had to be guessed.
+
+    Raises BadFile, possibly after some rows, if none of them count.
+    """
     kind = format_of(file.name, options.format)
     if kind == "parquet":
         from lakemill_etl.readers import parquet_rows  # pyarrow is slow to import
 
         with decompressed(file, options) as stream:
             yield from parquet_rows.read(stream, options, span)
-        return
+        return False
     decoder = Decoder(file, options)
     with as_utf8(file, options) as stream:
         yield from _read_text(kind, stream, decoder, options, span)
+    return decoder.guessed
 
 
 def _read_text(

@@ -25,6 +25,7 @@ codecs.register_error("lakemill-mark", lambda error: (_BAD_BYTE, cast(UnicodeDec
 
 # Other code pages and random damage give long runs, or the characters that Western text hardly uses.
 _UNLIKE_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\x80-\xff]{6}|[\xfe\xff](?![a-z])")
+GUESSED = "Read %s as Windows-1252, for want of valid UTF-8. If accented letters are wrong, set %s."
 _ENOUGH_EVIDENCE = 1000  # lines with bytes beyond ASCII
 _LINES_THAT_HIDE_ONE = 50  # among this many, a single odd line is damage rather than an encoding
 
@@ -70,6 +71,7 @@ class Decoder:
 
     def __init__(self, file: Location, options: ReadOptions) -> None:
         self._file, self._options = file, options
+        self.guessed = False
 
     @property
     def name(self) -> str:
@@ -79,7 +81,10 @@ class Decoder:
         try:
             return data.decode()
         except UnicodeDecodeError:
-            return data.decode("cp1252") if self._is_windows_1252 and _looks_western(data) else None
+            if not (self._is_windows_1252 and _looks_western(data)):
+                return None
+        self.guessed = True
+        return data.decode("cp1252")
 
     @cached_property
     def _is_windows_1252(self) -> bool:

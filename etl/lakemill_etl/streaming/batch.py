@@ -8,9 +8,10 @@ import pyarrow.compute as pc
 from kafka.consumer.fetcher import ConsumerRecord
 
 from lakemill.config.sources import Kafka
+from lakemill.erasures import Blocklist
 from lakemill_etl.ingestion.batches import RowBuffer
 from lakemill_etl.ingestion.ledger import Input, Ledger
-from lakemill_etl.ingestion.outcome import Tally
+from lakemill_etl.ingestion.outcome import Tally, erased
 from lakemill_etl.readers.fields import as_key, from_record
 from lakemill_etl.readers.json_rows import ordinary_row, parse
 from lakemill_etl.readers.rows import Document, ReadOptions, Reject, Row, doc_id, document, too_large
@@ -25,8 +26,8 @@ _LAST_MILLISECOND = 253_402_300_799_999  # of the year 9999; producers may write
 
 
 class Batch:
-    def __init__(self, kafka: Kafka, options: ReadOptions) -> None:
-        self._is_json, self._options = kafka.value == "json", options
+    def __init__(self, kafka: Kafka, options: ReadOptions, blocklist: Blocklist) -> None:
+        self._is_json, self._options, self._blocklist = kafka.value == "json", options, blocklist
         self._max_row_bytes = options.max_row_bytes
         self._raw: list[pa.Table] = []
         self._rejects = RowBuffer("rejects", ("origin", "reason", "detail", "input", "position"))
@@ -46,6 +47,8 @@ class Batch:
         self.opened = self.opened or time.monotonic()
         self.size += len(messages) * _ROW_OVERHEAD
         rows = [self._read(message) for message in messages]
+        if self._blocklist:
+            rows = list(map(self._unless_erased, messages, rows))
         if Reject in map(type, rows):
             for message, row in zip(messages, rows, strict=True):
                 if isinstance(row, Reject):
@@ -113,6 +116,14 @@ class Batch:
                 }
             inputs[name] = item.model_copy(update=update)
         return inputs
+
+    def _unless_erased(self, message: ConsumerRecord, row: Row) -> Row:
+        if isinstance(row, Reject):
+            return row
+        message_key = as_key(message.key)
+        key = row.key or message_key if self._options.id_field else message_key or row.key
+        text_id = "" if row is _TOMBSTONE else row.doc_id  # all tombstones share one doc_id
+        return erased(_ROW) if self._blocklist.blocks(text_id, key) else row
 
     def _read(self, message: ConsumerRecord) -> Row:
         value, options = message.value, self._options

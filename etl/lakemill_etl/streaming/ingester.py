@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Self
 
 from lakemill.config.sources import Source
+from lakemill.erasures import Blocklist
 from lakemill.errors import LakemillError, UsageError
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.ledger import Ledger
@@ -59,7 +60,8 @@ class Ingester:
             if time.monotonic() - self._progressed > self._kafka.timeout_seconds:
                 self._commit()
                 raise self._topic.failure(TimeoutError())
-            report(sum(tally.accepted + tally.rejected for tally in (self.tally, self._batch.tally)))
+            tallies = [self.tally, self._batch.tally, *([self._landing[0].tally] if self._landing else [])]
+            report(sum(tally.accepted + tally.rejected for tally in tallies))
         self._mirror(self._start.ledger)
 
     def follow(self, stop: threading.Event, committed: Callable[[Tally], None]) -> None:
@@ -84,6 +86,7 @@ class Ingester:
             self._pointer = ledgers.pointer(raw, self._source.name)
             self._stored = ledgers.read_ledger(self._tables, raw, self._source.name)
             ledgers.settle_rejects(self._tables, self._source.name)
+            self._blocklist = Blocklist.read(self._tables.home, self._source.name)  # an erasure moves the pointer
         self._start = find_start(self._config, self._source, self._topic, self._stored)
         if self._settled and self._start.keep_below is not None:
             raise UsageError(f'Another process now reads source "{self._source.name}" with other settings. Restart.')
@@ -93,7 +96,7 @@ class Ingester:
             number: _NO_END if self._ends is None else min(self._ends.get(number, 0), end)
             for number, (_, end) in self._start.bounds.items()
         }
-        self._batch = Batch(self._kafka, self._options)
+        self._batch = Batch(self._kafka, self._options, self._blocklist)
         self._topic.seek({number: offset for number, offset in self._offsets.items() if offset < self._stops[number]})
         self._progressed = time.monotonic()
 
@@ -148,7 +151,7 @@ class Ingester:
         self._check(batch.tally)
         # In another thread, since compressing takes about as long as reading the next batch.
         landing = self._lander.submit(land, self._tables, self._source.name, self._pointer, start, batch, offsets)
-        self._landing, self._batch = (batch, landing), Batch(self._kafka, self._options)
+        self._landing, self._batch = (batch, landing), Batch(self._kafka, self._options, self._blocklist)
         return self._await_landing() if wait else True
 
     def _await_landing(self) -> bool:

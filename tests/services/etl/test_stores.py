@@ -91,6 +91,23 @@ def test_of_racing_swaps_one_wins(root):
         assert current == claims[won.index(True)]
 
 
+def test_old_versions_and_fetched_copies_can_be_removed(bucket, endpoint, tmp_path):
+    s3, name = boto3.client("s3", endpoint_url=endpoint), bucket.uri.removeprefix("s3://")
+    (bucket / "home/a/kept").write_bytes(b"unversioned")
+    assert bucket.delete_old_versions() == 0
+    s3.put_bucket_versioning(Bucket=name, VersioningConfiguration={"Status": "Enabled"})
+    for key in ("home/a/kept", "home/a/gone", "home/ab", "home/ab"):
+        (bucket / key).write_bytes(key.encode())
+    copies = [(bucket / key).fetch() for key in ("home", "home/a", "home/a/gone", "home/ab")]
+    (bucket / "home/a/gone").delete()
+    assert (bucket / "home/a").delete_old_versions() == 3
+    listed = s3.list_object_versions(Bucket=name)
+    assert [item["Key"] for item in listed["Versions"]] == ["home/a/kept", "home/ab", "home/ab"]
+    assert "DeleteMarkers" not in listed and (bucket / "home/a/kept").read_bytes() == b"home/a/kept"
+    (bucket / "home/a").forget_fetched()
+    assert [copy.exists() for copy in copies] == [False, False, False, True]
+
+
 def test_s3_failures_name_their_cause(bucket, endpoint):
     with pytest.raises(LakemillError, match="NoSuchBucket"):
         locate("s3://no-such-bucket/lake", S3(endpoint_url=endpoint)).exists()

@@ -31,10 +31,10 @@ def counts(outcome):
     return outcome.outputs["read"], outcome.outputs["accepted"], outcome.outputs["rejected"]
 
 
-def test_a_messy_lake_is_accounted_for_row_by_row(pipeline):
+def test_a_messy_lake_is_accounted_for_row_by_row(pipeline, caplog):
     folder = pipeline.lake
     write_jsonl(folder / "year=2024" / "a b%20c [1].jsonl", [{"id": 1, "text": "one"}, {"text": None}, {"text": "two"}])
-    (folder / "résumé.csv").write_text("Text;id;extra\nthree;007;x\n")
+    (folder / "résumé.csv").write_text("Text;id;extra\nthree;007;café\n", "cp1252")
     pq.write_table(pa.table({"id": [1.5], "text": ["four"], "extra": [[1]]}), folder / "p.parquet")
     (folder / "_index.md").write_text("five")
     (folder / os.fsdecode(b"caf\xe9.txt")).write_text("six")
@@ -43,6 +43,7 @@ def test_a_messy_lake_is_accounted_for_row_by_row(pipeline):
         (folder / name).write_bytes(b"\x89junk")
     outcome = pipeline.ingest()
     assert counts(outcome) == (7, 6, 1)
+    assert "Read résumé.csv as Windows-1252" in caplog.text
     assert (outcome.outputs["reasons"], outcome.outputs["skipped_files"]) == ({"null_text": 1}, ["photo.png"])
     assert [(row["origin"], row["key"], row["text"]) for row in pipeline.rows("raw")] == [
         ("_index.md", "_index.md", "five"),

@@ -132,6 +132,13 @@ def test_one_undecodable_byte_costs_one_line_of_a_thousand(read, name, head, lin
     assert [(row["origin"], row["reason"]) for row in rows if "reason" in row] == [(f"{name}:10", "undecodable")]
 
 
+def test_a_guessed_code_page_is_announced_with_the_setting_that_settles_it(read, caplog):
+    content = "text\nDobrý večer\n".encode("cp1250")
+    assert fates(read("a.csv", content, encoding="cp1250")) == ["Dobrý večer"] and not caplog.text
+    read("a.csv", content)
+    assert "a.csv as Windows-1252" in caplog.text and "set --encoding" in caplog.text
+
+
 def test_another_code_page_is_refused_with_the_setting_that_reads_it(read):
     content = "text\nПривет, мир\nДобрый день\n".encode("cp1251")
     assert all("set encoding" in row["detail"] for row in read("a.csv", content))
