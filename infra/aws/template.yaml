@@ -573,6 +573,11 @@ Resources:
             --part--
   CpuInstances:
     Type: AWS::Batch::ComputeEnvironment
+    Metadata:
+      cfn-lint:
+        config:
+          ignore_checks:
+          - W1030
     Properties:
       Type: MANAGED
       State: ENABLED
@@ -630,6 +635,11 @@ Resources:
         Action: CANCEL
   GpuInstances:
     Type: AWS::Batch::ComputeEnvironment
+    Metadata:
+      cfn-lint:
+        config:
+          ignore_checks:
+          - W1030
     Properties:
       Type: MANAGED
       State: ENABLED

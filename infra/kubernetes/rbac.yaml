@@ -34,6 +34,12 @@ rules:
 - apiGroups:
   - ''
   resources:
+  - secrets
+  verbs:
+  - create
+- apiGroups:
+  - ''
+  resources:
   - pods
   - events
   verbs:

@@ -34,6 +34,8 @@ class Portable:
             _resolve_places(written.get(section) or {}, resolved[section], ("from",))
         for source, settled in zip(written["sources"], resolved["sources"], strict=True):
             _resolve_places(source, settled, ("path", "indexed"))
+        if files := resolved["curate"]["decontaminate"]:
+            written["curate"]["decontaminate"] = list(map(_escaped, files))
         filler = _Filler(set(config.aws.secrets))
         values = filler.fill(written, "", "")
         return cls(config, values, filler.variables, _problems(config) + filler.problems)
@@ -93,6 +95,7 @@ class _Filler:
 def _problems(config: Config) -> list[str]:
     problems = launcher_problems(config)
     places = {f"sources[{number}].path": source.path for number, source in enumerate(config.sources)}
+    places |= {f"curate.decontaminate[{number}]": file for number, file in enumerate(config.curate.decontaminate)}
     problems += local_places(places | {"tokenizer.from": config.tokenizer.from_})
 
     catalogs = {"catalog": config.catalog}

@@ -12,8 +12,6 @@ from lakemill.errors import LakemillError, UsageError
 from lakemill.orchestration.placement import RENDEZVOUS_PORT
 from lakemill_training.launch.scheduled import MAIN_VARIABLE
 
-_DNS_SECONDS = 24 * 3600  # node 0 has no name until it is scheduled; it is the launcher that gives up
-
 
 @dataclass(frozen=True)
 class Place:
@@ -30,10 +28,11 @@ def node_index() -> int:
     raise UsageError("This program runs in a pod of an Indexed Job, or on a node of an AWS Batch job.")
 
 
-def find_place(index: int) -> Place:
+def find_place(index: int, seconds: float) -> Place:
+    """Node 0 has no name until it is scheduled, which may take `seconds`."""
     # Batch tells every node the main node's address, but for the main node itself.
     main = os.environ.get(MAIN_VARIABLE) or os.environ.get("AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS")
-    family, main = _resolve(main) if main else (socket.AF_INET, private_address(_interfaces()))
+    family, main = _resolve(main, seconds) if main else (socket.AF_INET, private_address(_interfaces()))
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((main, RENDEZVOUS_PORT))  # chooses a route, and sends nothing
         address = probe.getsockname()[0]
@@ -59,8 +58,8 @@ def _interfaces() -> dict[str, str]:
     }
 
 
-def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
-    deadline = time.monotonic() + _DNS_SECONDS
+def _resolve(host: str, seconds: float) -> tuple[socket.AddressFamily, str]:
+    deadline = time.monotonic() + seconds
     while True:
         try:
             # Sorted, so that all nodes of a dual-stack cluster choose alike.
@@ -68,5 +67,5 @@ def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
             return family, str(address[0])
         except socket.gaierror as error:
             if time.monotonic() > deadline:
-                raise LakemillError(f"Cannot find node 0 at {host}: {error.strerror}.") from None
+                raise LakemillError(f"Cannot find node 0 at {host}: {error.strerror}. Check the DNS.") from None
             time.sleep(2)

@@ -3,7 +3,7 @@
 import socket
 import sys
 
-from torch.distributed import TCPStore, run
+from torch.distributed import DistNetworkError, DistStoreError, TCPStore, run
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from lakemill.orchestration.placement import RENDEZVOUS_PORT
@@ -27,6 +27,11 @@ def main() -> None:
         for failure in error.failures.values():
             print(f"exitcode: {failure.exitcode} (pid: {failure.pid})", flush=True)  # in torchrun's words
         sys.exit(1)
+    except (DistNetworkError, DistStoreError) as error:
+        sys.exit(
+            f"The nodes did not all meet at {address}, port {RENDEZVOUS_PORT}. Check that they can reach each other, "
+            f"or raise cluster.start_minutes. {str(error).splitlines()[0]}"
+        )
     finally:
         del store
 

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Literal
 
 from lakemill.config import Config
+from lakemill.config.serving import TOKEN_VARIABLE, sync_token
 from lakemill.errors import LakemillError
 from lakemill.orchestration.kubernetes import pods
-from lakemill.orchestration.kubernetes.api import Api, Object
+from lakemill.orchestration.kubernetes.api import Api, Conflict, Object
 from lakemill.orchestration.placement import RENDEZVOUS_PORT, node_size
 from lakemill.storage import Location
 from lakemill_training.launch.scheduled import MAIN_VARIABLE, Node, settings_id, work_id
@@ -19,12 +20,19 @@ _SETTINGS = "lakemill/settings"
 _INDEX = "batch.kubernetes.io/job-completion-index"
 
 
+def _token(config: Config) -> str | None:
+    return sync_token(config.sync) if config.sync.url else None
+
+
 def job_manifest(config: Config, name: str, command: list[str]) -> Object:
     size, nodes = node_size(config), config.cluster.nodes
     # A pod of an Indexed Job has the host name JOB-INDEX, which DNS knows under the Service that `subdomain` names.
     variables = {MAIN_VARIABLE: f"{name}-0.{name}"}
     variables["OMP_NUM_THREADS"] = str(max(1, size.cpus * nodes // config.parallel.ranks))  # not the machine's cores
     pod = pods.pod_spec(config, pods.NODE_ACCOUNT, command, size, variables) | pods.placement(config)
+    if _token(config):
+        source = {"secretKeyRef": {"name": name, "key": TOKEN_VARIABLE}}
+        pod["containers"][0]["env"].append({"name": TOKEN_VARIABLE, "valueFrom": source})
     metadata = {"labels": pods.labels("training") | {"app.kubernetes.io/instance": pods.object_name(config)}}
     spec = {
         "completionMode": "Indexed",
@@ -40,18 +48,22 @@ def job_manifest(config: Config, name: str, command: list[str]) -> Object:
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata | own, "spec": spec}
 
 
-def service_manifest(job: Object) -> Object:
-    """It goes when its Job does."""
+def _owned_by(job: Object, kind: str, **body: object) -> Object:
+    """It has the Job's name, and goes when the Job does."""
     metadata = job["metadata"]
     owner = {"apiVersion": "batch/v1", "kind": "Job", "name": metadata["name"], "uid": metadata["uid"]}
+    own = {"name": metadata["name"], "labels": metadata["labels"], "ownerReferences": [owner]}
+    return {"apiVersion": "v1", "kind": kind, "metadata": own, **body}
+
+
+def _service(job: Object) -> Object:
     spec = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
         "selector": job["spec"]["selector"]["matchLabels"],
         "ports": [{"name": "rendezvous", "port": RENDEZVOUS_PORT}],
     }
-    own = {"name": metadata["name"], "labels": metadata["labels"], "ownerReferences": [owner]}
-    return {"apiVersion": "v1", "kind": "Service", "metadata": own, "spec": spec}
+    return _owned_by(job, "Service", spec=spec)
 
 
 class IndexedJob:
@@ -71,16 +83,22 @@ class IndexedJob:
         ending = "deletionTimestamp" in metadata or status.get("failed") or status.get("succeeded")
         if ending or metadata.get("annotations", {}).get(_SETTINGS) != settings_id(self._config):
             return "stale"
-        self._api.apply(service_manifest(job))  # the last launcher may have died between the two
+        self._equip(job)  # the last launcher may have died before it could
         return "usable"
 
     def submit(self, command: list[str]) -> None:
         job = self._api.create(job_manifest(self._config, self._job, command))
         try:
-            self._api.apply(service_manifest(job))
+            self._equip(job)
         except LakemillError:
             self.remove()
             raise
+
+    def _equip(self, job: Object) -> None:
+        self._api.apply(_service(job))
+        if token := _token(self._config):
+            with suppress(Conflict):  # not `apply`, since the right to patch a Secret also reads it
+                self._api.create(_owned_by(job, "Secret", stringData={TOKEN_VARIABLE: token}, immutable=True))
 
     def remove(self) -> None:
         self._api.delete(_JOBS, self._job)
@@ -121,9 +139,10 @@ class IndexedJob:
         """A stream that breaks is opened again, and what it repeats is left out."""
         pod, newest = self._started[index], ""
         of_that_time: set[str] = set()
+        complained = False
         while True:
             last_try = pod not in self._live
-            with suppress(LakemillError):
+            try:
                 for stamped in self._api.follow_log(pod):
                     stamp, _, line = stamped.partition(" ")
                     if stamp > newest:
@@ -131,6 +150,10 @@ class IndexedJob:
                     if stamp == newest and line not in of_that_time:
                         of_that_time.add(line)
                         self._lines.put((index, line))
+            except LakemillError as error:
+                if not (newest or complained or last_try):
+                    complained = True
+                    self._lines.put((index, f"Its log cannot be read yet. {error}"))
             if last_try:
                 return
             time.sleep(1)

@@ -41,7 +41,6 @@ def check_launcher(config: Config) -> None:
 
 
 def launcher_for(context: StageContext) -> Launcher:
-
     if context.config.train.launcher == "local":
         return LocalLauncher()
     scheduled = {"kubernetes": IndexedJob, "batch": BatchJob}[context.config.train.launcher]

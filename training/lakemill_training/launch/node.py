@@ -18,13 +18,12 @@ from lakemill_training.launch.addresses import Place, find_place, node_index
 from lakemill_training.launch.events import Reporter
 from lakemill_training.launch.staging import stage_inputs
 
-_MEETING_SECONDS = 24 * 3600  # others may be queued, or staging; it is the launcher that gives up
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", help="the URI of a Job, as JSON")
     parser.add_argument("--nodes", type=int, required=True)
+    parser.add_argument("--meet-seconds", type=int, required=True, help="to wait for the others, once staged")
     parser.add_argument("--s3-endpoint-url")
     parser.add_argument("--s3-region")
     arguments = parser.parse_args()
@@ -34,7 +33,8 @@ def main() -> None:
     reporter = Reporter(index)  # a node's events bear its index where a rank's bear its rank
     try:
         s3 = S3(endpoint_url=arguments.s3_endpoint_url, region=arguments.s3_region)
-        _train(Job.model_validate_json(locate(arguments.job, s3).read_bytes()), index, arguments.nodes, reporter)
+        job = Job.model_validate_json(locate(arguments.job, s3).read_bytes())
+        _train(job, index, arguments.nodes, arguments.meet_seconds, reporter)
     except (Exception, KeyboardInterrupt) as failure:
         error = failures.explain(failure)
         status, cause = error.exit_status, str(error)
@@ -42,22 +42,22 @@ def main() -> None:
     sys.exit(status)
 
 
-def _train(job: Job, index: int, nodes: int, reporter: Reporter) -> None:
+def _train(job: Job, index: int, nodes: int, patience: int, reporter: Reporter) -> None:
     if job.sync and not os.environ.get(TOKEN_VARIABLE):  # every node has the same variables, so all agree
         job = job.model_copy(update={"sync": None})
         reporter.note(f"Weight sync is off on node {index}: its secrets lack {TOKEN_VARIABLE}.")
     reporter.note(f"Node {index} has staged and verified {stage_inputs(job) / 1e6:,.1f} MB of shards.")
-    place, ranks = find_place(index), job.parallel.ranks // nodes
+    place, ranks = find_place(index, patience), job.parallel.ranks // nodes
     # NCCL would take the first interface that it finds, which need not lead to the other nodes.
     ways = {name: os.environ.get(name, place.interface) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
     environment = local.environment(ranks) | ways | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "0"}
     with tempfile.TemporaryDirectory(prefix="lakemill-ranks-") as scratch:
         Path(scratch, "job.json").write_text(job.model_dump_json(by_alias=True))
-        command = _command(place, nodes, ranks, scratch)
+        command = _command(place, nodes, ranks, patience, scratch)
         local.supervise(command, environment, ranks, reporter, echo=lambda line: print(line, flush=True))
 
 
-def _command(place: Place, nodes: int, ranks: int, scratch: str) -> list[str]:
+def _command(place: Place, nodes: int, ranks: int, patience: int, scratch: str) -> list[str]:
     return [
         *(sys.executable, "-P", "-m", "lakemill_training.launch.agent", str(place.index), place.main),
         *(f"--nnodes={nodes}", f"--node-rank={place.index}", f"--nproc-per-node={ranks}"),
@@ -65,7 +65,7 @@ def _command(place: Place, nodes: int, ranks: int, scratch: str) -> list[str]:
             f"--master-addr={f'[{place.main}]' if ':' in place.main else place.main}",
             f"--master-port={RENDEZVOUS_PORT}",
         ),
-        *(f"--rdzv-conf=timeout={_MEETING_SECONDS}", f"--local-addr={place.address}"),
+        *(f"--rdzv-conf=timeout={patience}", f"--local-addr={place.address}"),
         *(f"--log-dir={scratch}/logs", "--max-restarts=0", "--no-python"),
         *(sys.executable, "-P", "-m", "lakemill_training.launch.rank", f"{scratch}/job.json", "--lifeline"),
     ]

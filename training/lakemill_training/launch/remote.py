@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 import time
 
@@ -69,7 +70,8 @@ class RemoteLauncher:
     def _submit(self, job: Job) -> None:
         file, s3, nodes = self._work / "job.json", self._config.s3, self._config.cluster.nodes
         file.write_bytes(job.model_dump_json(by_alias=True).encode())
-        options = {"nodes": nodes, "s3-endpoint-url": s3.endpoint_url, "s3-region": s3.region}
+        patience = math.ceil(60 * self._config.cluster.start_minutes)
+        options = {"nodes": nodes, "meet-seconds": patience, "s3-endpoint-url": s3.endpoint_url, "s3-region": s3.region}
         flags = [f"--{name}={value}" for name, value in options.items() if value]
         self._scheduled.submit(["python", "-P", "-m", "lakemill_training.launch.node", file.uri, *flags])
         log.info("Submitted %s, on %d node(s).", self._scheduled.name, nodes)

@@ -96,7 +96,12 @@ def _instances(config: Config, gpu: bool) -> dict[str, Any]:
         "Subnets": {"Fn::If": ["NewVpc", [{"Ref": "PrivateSubnetA"}, {"Ref": "PrivateSubnetB"}], {"Ref": "SubnetIds"}]},
     }
     properties = {"Type": "MANAGED", "State": "ENABLED", "ReplaceComputeEnvironment": False}
-    return {"Type": "AWS::Batch::ComputeEnvironment", "Properties": properties | {"ComputeResources": compute}}
+    return {
+        "Type": "AWS::Batch::ComputeEnvironment",
+        # cfn-lint checks the empty default of SubnetIds, which is never the branch that is taken.
+        "Metadata": {"cfn-lint": {"config": {"ignore_checks": ["W1030"]}}},
+        "Properties": properties | {"ComputeResources": compute},
+    }
 
 
 def _queue(name: str, instances: str) -> dict[str, Any]:

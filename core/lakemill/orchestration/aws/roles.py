@@ -18,8 +18,9 @@ def roles(config: Config, job_definitions: list[str], secret_parameters: dict[st
     model = [config.model.from_]
     indexed = [source.indexed for source in config.sources]
     lakes = [source.path for source in config.sources]
+    others = [config.tokenizer.from_, *config.curate.decontaminate]
     nodes = _storage(config, f"{config.home}/pipelines/{config.name}/stages/train", [config.home, *model, *indexed])
-    jobs = _storage(config, config.home, [*lakes, *indexed, *model, config.tokenizer.from_]) + _catalogs(config)
+    jobs = _storage(config, config.home, [*lakes, *indexed, *model, *others]) + _catalogs(config)
     return {
         "JobRole": _role(_TASKS, jobs + (_launching(config) if config.train.launcher == "batch" else [])),
         "NodeRole": _role(_TASKS, nodes),

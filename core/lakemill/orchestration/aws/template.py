@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from lakemill.config import Config
+from lakemill.config.serving import TOKEN_VARIABLE
 from lakemill.errors import UsageError
 from lakemill.orchestration.aws.account import config_uri, glue_database, stack_name
 from lakemill.orchestration.aws.compute import Variables, batch_resources, job_sizes
@@ -89,6 +90,10 @@ def _problems(pipeline: Portable) -> list[str]:
         problems.append('Two names in aws.secrets differ only in case or in "_". Rename one.')
     if config.home.startswith("s3://") and not re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]{2,62}(/[\w./=-]+)?", config.home):
         problems.append('home goes into IAM policies. Use a valid bucket name, and only letters, digits and "._/=-".')
+    if config.sync.url and config.train.launcher == "batch" and TOKEN_VARIABLE not in config.aws.secrets:
+        problems.append(
+            f"sync.url is set, but the nodes would lack its token. Add {TOKEN_VARIABLE}: ARN to aws.secrets."
+        )
     if config.train.launcher == "kubernetes":
         problems.append("train.launcher is kubernetes, but Batch jobs have no cluster's credentials. Use batch.")
     sizes = job_sizes(config)

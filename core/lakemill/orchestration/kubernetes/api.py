@@ -22,6 +22,10 @@ class NotFound(UsageError):
     pass
 
 
+class Conflict(LakemillError):
+    pass
+
+
 class Api:
     """A `kind` is an apiVersion and a plural, such as "batch/v1/jobs"."""
 
@@ -130,6 +134,8 @@ def _refusal(response: httpx.Response) -> LakemillError:
     text, status = f"Kubernetes refused: {said.strip().rstrip('.')}.", response.status_code
     if status == 404:
         return NotFound(f"{text} Set kubernetes.namespace, or make it with `lakemill infra deploy`.")
+    if status == 409:
+        return Conflict(text)
     if status == 403 and "cannot" in said:
         return UsageError(f"{text} Give this identity that right; the Role lakemill-launcher has those for training.")
     if status in (400, 422):

@@ -13,6 +13,12 @@ from lakemill.orchestration.schedules import kubernetes_cron
 
 _RBAC = "rbac.authorization.k8s.io"
 _CONFIG_FOLDER = "/etc/lakemill"
+# Spark's driver makes its executors, and on stopping deletes whatever of these kinds bears its label.
+_SPARK_RULE = {
+    "apiGroups": [""],
+    "resources": ["pods", "configmaps", "services", "persistentvolumeclaims"],
+    "verbs": ["create", "get", "list", "watch", "patch", "delete", "deletecollection"],
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,8 @@ def build(pipeline: Portable) -> Manifests:
     refuse(pipeline.problems + _problems(pipeline), "run on Kubernetes")
     metadata = {"name": pods.object_name(config), "namespace": config.kubernetes.namespace}
     settings = _object("v1", "ConfigMap", metadata, data={"lakemill.yaml": as_yaml(pipeline.values)})
-    return Manifests(config, [settings, _object("batch/v1", "CronJob", metadata, spec=_cron_job(config))])
+    spark = _grant(metadata | {"name": "lakemill-spark"}, [_SPARK_RULE]) if config.spark.master[:3] == "k8s" else []
+    return Manifests(config, [settings, *spark, _object("batch/v1", "CronJob", metadata, spec=_cron_job(config))])
 
 
 def deploy(manifests: Manifests) -> dict[str, str]:
@@ -51,22 +58,28 @@ def access(namespace: str) -> list[Object]:
     rules = [
         {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "get", "delete"]},
         {"apiGroups": [""], "resources": ["services"], "verbs": ["create", "patch"]},
+        {"apiGroups": [""], "resources": ["secrets"], "verbs": ["create"]},  # for the sync token
         {"apiGroups": [""], "resources": ["pods", "events"], "verbs": ["list"]},
         {"apiGroups": [""], "resources": ["pods/log"], "verbs": ["get"]},
     ]
-    binding = {
-        "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": launcher["name"]},
-        "subjects": [{"kind": "ServiceAccount", **launcher}],
-    }
     # torch's rendezvous and collectives have no authentication.
     training = {"podSelector": {"matchLabels": pods.labels("training")}}
     only_peers = training | {"policyTypes": ["Ingress"], "ingress": [{"from": [training]}]}
     return [
         _object("v1", "ServiceAccount", launcher),
         _object("v1", "ServiceAccount", node),
-        _object(f"{_RBAC}/v1", "Role", launcher, rules=rules),
-        _object(f"{_RBAC}/v1", "RoleBinding", launcher, **binding),
+        *_grant(launcher, rules),
         _object("networking.k8s.io/v1", "NetworkPolicy", node, spec=only_peers),
+    ]
+
+
+def _grant(role: dict[str, str], rules: list[Object]) -> list[Object]:
+    """To the launcher's account."""
+    account = {"kind": "ServiceAccount", "name": pods.LAUNCHER_ACCOUNT, "namespace": role["namespace"]}
+    reference = {"apiGroup": _RBAC, "kind": "Role", "name": role["name"]}
+    return [
+        _object(f"{_RBAC}/v1", "Role", role, rules=rules),
+        _object(f"{_RBAC}/v1", "RoleBinding", role, roleRef=reference, subjects=[account]),
     ]
 
 
@@ -97,6 +110,11 @@ def _cron_job(config: Config) -> Object:
     command = ["lakemill", "run", "--config", f"{_CONFIG_FOLDER}/lakemill.yaml"]
     pod = pods.pod_spec(config, pods.LAUNCHER_ACCOUNT, command, size, {})
     pod |= pods.placement(config) if trains_here else {}
+    if not config.spark.master.startswith(
+        "local"
+    ):  # executors call the driver back, and DNS does not know a pod's name
+        address = {"name": "SPARK_LOCAL_HOSTNAME", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+        pod["containers"][0]["env"].append(address)
     pod["volumes"].append({"name": "config", "configMap": {"name": pods.object_name(config)}})
     pod["containers"][0]["volumeMounts"].append({"name": "config", "mountPath": _CONFIG_FOLDER, "readOnly": True})
     rules = [

@@ -1,0 +1,215 @@
+"""The Kubernetes objects and launcher, against a real control plane. The test plays the node, so pods really train."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from lakemill.artifacts import Trained
+from lakemill.config.operations import S3
+from lakemill.errors import LakemillError, UsageError
+from lakemill.storage import locate
+from lakemill_training import stage
+from lakemill_training.launch import remote
+from support import stores, training_stage
+from support.kubelet import played_node
+from support.kubernetes import control_plane
+from support.processes import kill_tree, lakemill, lakemill_json, wait_for
+from support.receivers import weight_receiver
+
+ROOT = Path(__file__).parents[3]
+EXAMPLE = ROOT / "infra" / "kubernetes" / "example.yaml"
+CORE, JOBS = "/api/v1/namespaces/lakemill", "/apis/batch/v1/namespaces/lakemill/jobs"
+TOKEN = "token-for-the-ranks"
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """The example is deployed, into a namespace that admits only restricted pods. Launchers have only its Role."""
+    folder = tmp_path_factory.mktemp("cluster")
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        stores.minio(folder) as s3_url,
+        control_plane(folder) as cluster,
+        played_node(cluster) as node,
+    ):
+        patch.setattr(remote, "_POLL_SECONDS", 0.3)
+        for name, value in {"XDG_CACHE_HOME": folder, "XDG_STATE_HOME": folder, "OMP_NUM_THREADS": 1}.items():
+            patch.setenv(name, str(value))
+        patch.setenv("KUBECONFIG", str(cluster.admin_config))
+        lakemill("infra", "deploy", "-c", EXAMPLE)
+        cluster.patch(CORE, {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}})
+        keys = {name: os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+        cluster.post(f"{CORE}/secrets", {"metadata": {"name": "s3"}, "stringData": keys})
+        patch.setenv("KUBECONFIG", str(cluster.account_config("lakemill", "lakemill-launcher")))
+
+        bucket, s3 = stores.new_bucket(s3_url), S3(endpoint_url=s3_url)
+        with locate(f"{bucket}/data", s3).writing() as data:
+            shard = training_stage.write_shard(data / "train", training_stage.documents(60))
+            training_stage.byte_tokenizer(data / "tokenizer")
+
+        def settings(work, prefix="train", **sections):
+            """The arguments of training_stage.context."""
+            base = {
+                "train": {"launcher": "kubernetes"},
+                "cluster": {"image": "lakemill:test", "nodes": 2, "cpus": 1},
+                "kubernetes": {"env_from": "s3"},
+            }
+            return {
+                "work": work,
+                "shards": [shard.model_dump() | {"prefix": f"{bucket}/data/{prefix}"}],
+                "fitted": {"tokenizer": f"{bucket}/data/tokenizer/tokenizer.json", "eod_id": 256, "vocab_size": 257},
+                "home": f"{bucket}/home",
+                "s3": s3.plain(),
+                "parallel": {"data": 2},
+            } | {name: base.get(name, {}) | sections.get(name, {}) for name in base | sections}
+
+        yield SimpleNamespace(
+            cluster=cluster, node=node, folder=folder, settings=settings, at=lambda uri: locate(uri, s3), bucket=bucket
+        )
+
+
+@contextmanager
+def launcher(world, settings):
+    """The `train` stage in a process of its own. `said()` is its log so far."""
+    log = world.folder / "launcher.log"
+    command = [sys.executable, "-m", "support.training_stage", world.folder, json.dumps(settings)]
+    with log.open("w") as errors:
+        process = subprocess.Popen(command, cwd=ROOT / "tests", stdout=subprocess.PIPE, stderr=errors, text=True)
+    process.said = log.read_text
+    try:
+        yield process
+    finally:
+        kill_tree(process)
+        print(log.read_text())
+
+
+def train(world, settings):
+    return stage.run(training_stage.context(world.folder, **settings)).read(Trained)
+
+
+def training_job(world, process, words="Training in fp32 with 2 ranks"):
+    """The Job and its containers, once the launcher has said those words."""
+    wait_for(lambda: words in process.said() or process.poll() is not None, words)
+    [job] = world.cluster.get(JOBS)["items"]
+    return job, world.node.of(job["metadata"]["uid"])
+
+
+def has_trained(container, steps):
+    return lambda: container.output.count('"kind": "metrics"') >= steps
+
+
+def is_tidy(world):
+    def left():
+        paths = (JOBS, f"{CORE}/pods", f"{CORE}/services", f"{CORE}/secrets")
+        return [each["metadata"]["name"] for path in paths for each in world.cluster.get(path)["items"]]
+
+    return wait_for(lambda: left() == ["s3"], "the Job and all that it owns to go", seconds=90)
+
+
+def losses(world, trained):
+    return [json.loads(line)["loss"] for line in world.at(trained.metrics).read_bytes().splitlines()]
+
+
+def test_deploying_again_updates_the_objects_and_the_cron_jobs_pod_is_admitted(world, monkeypatch):
+    cluster = world.cluster
+    monkeypatch.setenv("KUBECONFIG", str(cluster.admin_config))
+    changes = ["--set=retrain.schedule=null", "--set=spark.master=k8s://https://kubernetes.default.svc"]
+    assert lakemill_json("infra", "deploy", "-c", EXAMPLE, *changes)["CronJob"] == "lakemill-handbook"
+    cron = cluster.get("/apis/batch/v1/namespaces/lakemill/cronjobs/lakemill-handbook")["spec"]
+    assert cron["suspend"] and cluster.get(
+        "/apis/rbac.authorization.k8s.io/v1/namespaces/lakemill/roles/lakemill-spark"
+    )
+    pod = {"metadata": {"name": "trial"}, "spec": cron["jobTemplate"]["spec"]["template"]["spec"]}
+    admitted = cluster.http.post(f"{CORE}/pods?dryRun=All&fieldValidation=Strict", json=pod)
+    assert admitted.status_code == 201, admitted.text
+    stored = yaml.safe_load(cluster.get(f"{CORE}/configmaps/lakemill-handbook")["data"]["lakemill.yaml"])
+    assert stored["spark"]["master"].startswith("k8s://")
+    cluster.delete("/apis/rbac.authorization.k8s.io/v1/namespaces/lakemill/rolebindings/lakemill-spark")
+
+
+def test_two_pods_train_as_two_local_ranks_do_and_a_retry_reattaches(world):
+    recipe = {"steps": 40, "checkpoint_every": 20}
+    with weight_receiver() as (url, logins):
+        settings = world.settings("reattach", train=recipe, sync={"url": url, "token": TOKEN})
+        with launcher(world, settings) as first:
+            job, containers = training_job(world, first, "Node 1 has staged and verified")
+            for container in containers:
+                container.signal_all(signal.SIGSTOP)
+        assert TOKEN not in json.dumps([job, world.cluster.get(f"{CORE}/pods")])
+        with launcher(world, settings) as second:
+            assert training_job(world, second, "Reattached")[0]["metadata"]["uid"] == job["metadata"]["uid"]
+            for container in containers:
+                container.signal_all(signal.SIGCONT)
+            trained = Trained.model_validate_json(second.communicate(timeout=300)[0])
+    assert logins == [f"Bearer {TOKEN}"] and is_tidy(world)
+    assert world.node.of(job["metadata"]["uid"]) == containers and len(containers) == 2
+    for container in containers:  # each node fetched its own copy, and only one
+        assert len([*container.folder.rglob("train.bin")]) == 1
+
+    here = train(world, world.settings("local", train=recipe | {"launcher": "local"}, cluster={"nodes": 1}))
+    assert losses(world, trained) == losses(world, here) and trained.loss < 0.7 * losses(world, here)[0]
+
+
+def test_a_cancelled_run_saves_and_deletes_its_job_and_a_killed_pod_is_named_as_the_cause(world):
+    settings = world.settings("cancel", train={"steps": 20_000, "checkpoint_every": 20_000, "validate_every": 20_000})
+    with launcher(world, settings) as first:
+        _, containers = training_job(world, first)
+        wait_for(has_trained(containers[0], 2), "two steps")
+        first.send_signal(signal.SIGTERM)
+        assert first.wait(300) == 75
+    assert is_tidy(world)
+    [saved] = re.findall(r"saved step (\d+)", containers[0].output)
+
+    with launcher(world, settings) as second:
+        job, containers = training_job(world, second)
+        wait_for(has_trained(containers[0], 1), "a step")
+        containers[1].kill()
+        assert second.wait(300) == 1
+        said = second.said()
+    assert f"Resuming from the checkpoint of step {saved}." in said
+    assert f'"number": {int(saved) + 1},' in containers[0].output
+    name = job["metadata"]["name"]
+    assert re.search(
+        rf"Node 1 of Job lakemill/{name} failed: pod {name}-1-\w+ ended with status 137 \(OOMKilled\)", said
+    )
+    assert "Raise cluster.memory_gib" in said and is_tidy(world)
+
+
+def test_a_shard_that_does_not_match_its_checksum_fails_the_job_with_the_nodes_own_words(world):
+    for suffix in ("bin", "idx", "ids"):
+        content = world.at(f"{world.bucket}/data/train.{suffix}").read_bytes()
+        world.at(f"{world.bucket}/data/damaged.{suffix}").write_bytes(content[::-1] if suffix == "bin" else content)
+    with pytest.raises(LakemillError, match=r"Node \d of Job .* copy of s3://\S+/damaged does not match its checksum"):
+        train(world, world.settings("damaged", "damaged"))
+    assert is_tidy(world)
+
+
+def test_a_job_that_cannot_be_scheduled_says_why(world):
+    with pytest.raises(LakemillError, match=r"did not start .* 1 Insufficient nvidia.com/gpu"):
+        train(world, world.settings("gpus", train={"device": "cuda"}, cluster={"start_minutes": 0.05}))
+    assert is_tidy(world)
+
+    world.cluster.post(f"{CORE}/resourcequotas", {"metadata": {"name": "none"}, "spec": {"hard": {"pods": "0"}}})
+    wait_for(lambda: world.cluster.get(f"{CORE}/resourcequotas/none")["status"].get("used"), "the quota")
+    try:
+        with pytest.raises(LakemillError, match=r"did not start .* exceeded quota: none"):
+            train(world, world.settings("quota", cluster={"start_minutes": 0.05}))
+    finally:
+        world.cluster.delete(f"{CORE}/resourcequotas/none")
+    assert is_tidy(world)
+
+
+def test_what_the_api_server_refuses_is_a_usage_error(world):
+    with pytest.raises(UsageError, match=r'unknown field "spec.template.spec.tolerations\[0\].kye"'):
+        train(world, world.settings("typo", kubernetes={"tolerations": [{"kye": "gpu", "operator": "Exists"}]}))
+    with pytest.raises(UsageError, match=r'cannot get resource "jobs".* namespace "default"'):
+        train(world, world.settings("elsewhere", kubernetes={"namespace": "default"}))

@@ -1,0 +1,187 @@
+"""The stack under moto: deploying it, failing executions, and the Batch launcher. Most jobs here are stubs."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import boto3
+import pytest
+import yaml
+from moto.s3.models import s3_backends
+
+from lakemill.config.loading import load_config
+from lakemill.errors import UsageError
+from lakemill.graph import STAGES
+from lakemill.orchestration.aws import executions, template
+from lakemill.orchestration.aws.deploy import deploy
+from lakemill.orchestration.portable import Portable
+from lakemill.storage import locate
+from lakemill_training.launch.batch import BatchJob
+from support import aws
+from support.processes import free_port, lakemill, wait_for
+from support.stores import program
+
+INFRA = Path(__file__).parents[3] / "infra" / "aws"
+
+
+def client(service):
+    return boto3.Session().client(service)
+
+
+@pytest.fixture(scope="module")
+def account(tmp_path_factory):
+    with aws.account(tmp_path_factory.mktemp("aws")) as account, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(executions, "_POLL_SECONDS", 0.1)
+        yield account
+
+
+@pytest.fixture
+def deployed(account, tmp_path):
+    """Deploys a pipeline into a bucket of its name, and returns its config's path and its stack's outputs."""
+
+    def deployed(name, **sections):
+        values = {
+            "name": name,
+            "home": f"s3://{name}/home",
+            "sources": [{"name": "docs", "path": f"s3://{name}/lake"}],
+            "catalog": {"type": "glue"},
+            "mlflow": {"tracking_uri": f"http://127.0.0.1:{free_port()}"},
+            "cluster": {"image": "lakemill:test"},
+        }
+        (file := tmp_path / "lakemill.yaml").write_text(yaml.safe_dump(values | sections))
+        return file, deploy(template.build(Portable.load(file)))
+
+    account.batch.close()
+    account.batch.jobs.clear()
+    account.pauses.clear()
+    account.batch.replace = lambda job, command: ["true"]
+    return deployed
+
+
+def test_the_linters_pass_the_committed_definitions_and_the_templates_other_branches(tmp_path):
+    changes = ["aws={vpc: vpc-0a1b2c3d, subnets: [subnet-0a1b2c3d], email: ops@example.com}", "retrain={}"]
+    changes += ["train.launcher=local", "cluster.nodes=1", "catalog={type: rest, uri: 'http://catalog'}"]
+    (other := tmp_path / "other.yaml").write_text(
+        template.build(Portable.load(INFRA / "example.yaml", changes)).files()["template.yaml"]
+    )
+    for command in (
+        [program("asl-validator"), "--json-path", INFRA / "state-machine.json"],
+        [Path(sys.executable).with_name("cfn-lint"), "--template", INFRA / "template.yaml", other],
+    ):
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_deploying_again_changes_the_stack_and_the_config_and_keeps_the_bucket(account, deployed):
+    def parameters():
+        [stack] = client("cloudformation").describe_stacks(StackName="lakemill-again")["Stacks"]
+        return {each["ParameterKey"]: each["ParameterValue"] for each in stack["Parameters"]}
+
+    file, first = deployed("again")
+    [rule] = client("s3").get_bucket_encryption(Bucket="again")["ServerSideEncryptionConfiguration"]["Rules"]
+    assert rule["ApplyServerSideEncryptionByDefault"]["SSEAlgorithm"] == "AES256"
+    assert deploy(template.build(Portable.load(file))) == first
+
+    _, second = deployed("again", cluster={"image": "lakemill:next"}, train={"steps": 7})
+    assert second["StateMachine"] == first["StateMachine"]
+    assert account.batch.definitions["lakemill-again-small"]["containerProperties"]["image"] == "lakemill:next"
+    assert parameters()["CreateBucket"] == "true"
+    assert yaml.safe_load(locate("s3://again/home/pipelines/again/lakemill.yaml").read_bytes())["train"] == {"steps": 7}
+
+
+def test_a_stage_that_keeps_failing_is_retried_and_then_reaches_the_catch(account, deployed):
+    file, outputs = deployed("failing")
+    queue = client("sqs").create_queue(QueueName="failures")["QueueUrl"]
+    endpoint = f"arn:aws:sqs:us-east-1:{aws.ACCOUNT}:failures"
+    client("sns").subscribe(TopicArn=outputs["Topic"], Protocol="sqs", Endpoint=endpoint)
+    account.batch.replace = lambda job, command: ["false" if job.name == "ingest_stream" else "true"]
+
+    result = json.loads(lakemill("trigger", "--aws", "--wait", "--json", "-c", file, status=1).stdout)
+    assert result["status"] == "failed"
+    assert Counter(job.name for job in account.batch.jobs.values()) == {
+        "prepare": 1,
+        "ingest_lake": 1,
+        "ingest_stream": 3,
+    }
+    assert account.pauses == [60, 120]
+    assert aws.history(result["execution"])[-1]["executionFailedEventDetails"]["error"] == "Lakemill.StageFailed"
+    [notice] = client("sqs").receive_message(QueueUrl=queue, MaxNumberOfMessages=10)["Messages"]
+    message = json.loads(json.loads(notice["Body"])["Message"])
+    assert message["run_id"] == result["run_id"] and f"lakemill status {result['run_id']}" in message["text"]
+    assert json.loads(message["failed"]["ingest_lake_or_ingest_stream"]["Cause"])["jobName"] == "ingest_stream"
+
+
+def test_a_large_config_many_files_and_a_long_job_leave_the_execution_small(account, deployed):
+    """The real `prepare` pins 10,000 files and a config of 20 KB, and `train` waits for the test."""
+    prompts = [f"Prompt {number} {'x' * 100}" for number in range(200)]
+    file, _ = deployed("large", evaluate={"prompts": prompts})
+    assert file.stat().st_size > 20_000
+    for number in range(10_000):
+        s3_backends[aws.ACCOUNT]["aws"].put_object("large", f"lake/part-{number:05d}.jsonl", b'{"text": "x"}\n')
+    batch, config = account.batch, load_config(file)
+    waiting = ["sh", "-c", "until [ -e go ]; do sleep 0.1; done"]
+    batch.replace = lambda job, command: {"prepare": command, "train": waiting}.get(job.name, ["true"])
+
+    execution = executions.start(config)
+    [train] = wait_for(lambda: batch.named("train") or account.pauses, "train")
+    looks = train.looks
+    wait_for(lambda: train.looks > looks + 1, "the interpreter to wait for train")
+    events, looks = len(aws.history(execution.arn)), train.looks
+    wait_for(lambda: train.looks > looks + 4, "it to wait longer")
+    assert len(aws.history(execution.arn)) == events
+    (train.containers[0].folder / "go").touch()
+    assert executions.succeeds(config, execution)
+
+    pinned = sum(each.size for each in locate("s3://large/home/pipelines/large/runs").walk())
+    assert pinned > 100_000
+    passed = {"run_id": execution.run_id, "config": "s3://large/home/pipelines/large/lakemill.yaml"}
+    entered = [
+        each["stateEnteredEventDetails"] for each in aws.history(execution.arn) if each["type"] == "TaskStateEntered"
+    ]
+    assert [json.loads(each["input"]) for each in entered] == [passed] * len(STAGES)
+    assert max(len(json.dumps(job.request)) for job in batch.jobs.values()) < 1000
+
+
+def test_trigger_says_what_it_lacks_or_cannot_take(deployed):
+    file, _ = deployed("triggered")
+    assert "takes no --set" in lakemill("trigger", "--aws", "-c", file, "--set=train.lr=1", status=2).stderr
+    with pytest.raises(UsageError, match=r"no finished stack lakemill-other.*lakemill infra deploy"):
+        executions.start(load_config(file, {"name": "other"}))
+
+
+def test_a_multi_node_job_is_found_again_until_it_fails_is_stopped_or_its_settings_change(account, deployed):
+    sections = {"train": {"launcher": "batch"}, "parallel": {"data": 4}, "cluster": {"image": "a:b", "nodes": 2}}
+    file, _ = deployed("nodes", **sections)
+    batch, config, work = account.batch, load_config(file), locate("s3://nodes/work")
+    batch.replace = lambda job, command: command
+    script = "seq 25; echo node $AWS_BATCH_JOB_NODE_INDEX; exec sleep 600"
+
+    first = BatchJob(config, work)
+    assert first.find() == "absent"
+    first.submit(["sh", "-c", script])
+    [job] = batch.jobs.values()
+    [every] = job.request["nodeOverrides"]["nodePropertyOverrides"]
+    assert {"type": "GPU", "value": "2"} in every["containerOverrides"]["resourceRequirements"]
+    wait_for(lambda: all("node" in each.output for each in job.containers), "the nodes")
+
+    second = BatchJob(config, work)
+    assert second.find() == "usable" and [node.state for node in second.nodes()] == ["running"] * 2
+    assert second.read() == [*((0, str(number)) for number in range(1, 26)), (0, "node 0")] and second.read() == []
+    assert BatchJob(load_config(file, {"train.micro_batch": 2}), work).find() == "stale"
+    assert BatchJob(config, locate("s3://nodes/other")).find() == "absent"
+
+    job.containers[1].kill()
+    [failed] = wait_for(lambda: [node for node in second.nodes() if node.state == "failed"], "the failure")
+    assert failed.index == 1 and "OutOfMemory" in failed.reason and "Raise cluster.memory_gib" in failed.reason
+    assert second.read()[-1] == (1, "node 1") and second.find() == "stale"
+    second.remove()
+    wait_for(lambda: second.find() == "absent", "the job to end")
+    assert job.containers[0].status == 128 + 15
+
+    batch.closed.add("lakemill-nodes-gpu")
+    second.submit(["true"])
+    assert [(node.state, node.reason) for node in second.nodes()] == [("waiting", "RUNNABLE")] * 2
+    with pytest.raises(UsageError, match=r"JobQueue lakemill-other-cpu not found.*lakemill infra deploy"):
+        BatchJob(load_config(file, {"name": "other"}), work).find()
