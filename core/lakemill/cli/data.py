@@ -69,6 +69,17 @@ def dump(
     _print_rows(extras.load("lakemill_etl.inspection").dump(home, table.value), limit, as_json)
 
 
+@app.command()
+def report(config: ConfigOption = DEFAULT_CONFIG, overrides: SetOption = None, as_json: JsonOption = False) -> None:
+    """Write the HTML data report of the latest curation, and print where it is."""
+    home = open_home(config, overrides)
+    file = extras.load("lakemill_etl.report").write_latest(home)
+    if as_json:
+        print_json({"report": file.uri})
+    else:
+        print(file.uri)
+
+
 def stream(config: ConfigOption = DEFAULT_CONFIG, overrides: SetOption = None, as_json: JsonOption = False) -> None:
     """Ingest the Kafka sources continuously. SIGTERM or Ctrl-C commits what has been read, and stops."""
     home = open_home(config, overrides, create=True)

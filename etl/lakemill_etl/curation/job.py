@@ -1,79 +1,155 @@
-"""Curation's Spark job, from the files of `raw` to uncommitted files of `curated` and `dropped`."""
+"""Curation's Spark jobs, from the files of `raw` to uncommitted files of `curated` and `dropped`."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 from lakemill.errors import UsageError
-from lakemill_etl.curation import tasks
+from lakemill.hashing import digest
+from lakemill_etl.curation import components, scanning, settling, writing
+from lakemill_etl.curation.examining import Examiner
+from lakemill_etl.curation.findings import Findings
+from lakemill_etl.curation.limits import check_dropped
+from lakemill_etl.curation.plan import Plan
+from lakemill_etl.curation.scanning import RawFile, Route
+from lakemill_etl.curation.settling import Settlement, Totals
 from lakemill_etl.curation.split import Spares, top_up
-from lakemill_etl.curation.tasks import BucketResult, Plan, Scan, Totals
 from lakemill_etl.ingestion.outcome import Landed
-from lakemill_etl.spark.jobs import Buckets
+from lakemill_etl.spark.jobs import Blocks, Buckets
 from lakemill_etl.tables.parts import Part
 from lakemill_etl.tables.store import Tables
 
-BUCKET_BYTES = 16 << 20  # one bucket is sorted in an executor's memory
-_SCAN_BYTES = 8 << 20  # of compressed files, for one task
+RANGE_BYTES = 32 << 20  # one range is sorted in an executor's memory
+BUCKET_ROWS = 1 << 18  # so is one bucket
+SCAN_BYTES = 8 << 20  # of compressed files, for one task
 _ROW_BYTES = 250  # beside the text
+_CACHED_SHARE = 1 / 16  # of the work on a file, when its facts are cached
+_FETCHED_FILES = 16  # the most for one task
 
 
 def curate(
-    tables: Tables, landed: Mapping[str, Landed], raw: Mapping[str, list[Part]], history: list[Part]
-) -> BucketResult:
-    config = tables.home.config
-    size = sum(source.text_bytes + source.accepted * _ROW_BYTES for source in landed.values())
-    size += sum(part.rows for part in history) * _ROW_BYTES // 4
+    tables: Tables,
+    examiner: Examiner,
+    landed: Mapping[str, Landed],
+    raw: Mapping[str, list[Part]],
+    history: list[Part],
+    earlier: list[Part],
+    *,
+    afresh: bool,
+) -> Settlement:
+    """Files of `earlier` that are still right are among the result's. `afresh` ignores cached facts."""
+    home, cache = tables.home, tables.home.pipeline / "cache" / "examined"
+    parts = [part for name in sorted(raw) for part in raw[name]]
+    rows = max(sum(source.accepted for source in landed.values()), sum(part.rows for part in history))
+    ranges = _power_of_two(sum(source.text_bytes for source in landed.values()) + rows * _ROW_BYTES, RANGE_BYTES)
     plan = Plan(
-        buckets=size // BUCKET_BYTES + 1,
-        dedup=config.curate.dedup == "exact",
-        fraction=config.curate.validation_fraction,
+        settings=home.config.curate,
+        ranges=ranges,
+        buckets=min(_power_of_two(rows, BUCKET_ROWS), ranges),
+        raw=[home.locate(part.uri) for part in parts],
+        earlier=[(part, home.locate(part.uri)) for part in earlier],
         folders={
             "curated": tables.data("curated"),
             "dropped": tables.data("dropped"),
             "history": tables.folder("curated") / "splits",
         },
     )
+    names = [f"{digest([part.uri, examiner.content_id])}.parquet" for part in parts]
+    cached = {file.name for file in cache.children()}
+    for name in cached if afresh else cached - set(names):
+        (cache / name).delete()
+    cached = set() if afresh else cached
+    files = [
+        (RawFile(number, plan.raw[number], cache / name, landed[part.partition[0]].ends), part)
+        for number, (part, name) in enumerate(zip(parts, names, strict=True))
+    ]
+    buckets = _sorted_out(tables, plan, _sender(tables, plan, examiner, files), cached, history)
+    result, wanted = _settled(tables, plan, buckets)
+    if result.wanted_bytes:
+        writers = min(_power_of_two(result.wanted_bytes, RANGE_BYTES), ranges)
+        readers = min(max(writers, len(parts) // _FETCHED_FILES), len(parts))
+        fetched = Buckets(Buckets(wanted, readers).rescatter(partial(writing.fetch, plan, writers)), writers)
+        for written in fetched.reduce("Writing curated documents", partial(writing.write, plan)):
+            result.parts["curated"] += written
+    return result
+
+
+Sender = Callable[[Route, set[str] | None], Blocks]
+
+
+def _sender(tables: Tables, plan: Plan, examiner: Examiner, files: list[tuple[RawFile, Part]]) -> Sender:
+    """A function that sends all rows along a route, given the names of the cached facts (None for all)."""
+    config = tables.home.config
     keyed = {source.name for source in config.sources if source.kafka and source.kafka.keyed}
-    scans = {name: list(_scans(tables, parts, Scan([], landed[name].ends))) for name, parts in raw.items()}
-    plain = [scan for name in scans.keys() - keyed for scan in scans[name]]
-    plain += _scans(tables, history, Scan([], is_history=True))
-    blocks = Buckets.scatter(config.spark, partial(tasks.scatter_by_id, plan), plain)
-    if updated := [scan for name in keyed for scan in scans[name]]:
-        by_key = Buckets(Buckets.scatter(config.spark, partial(tasks.scatter_by_key, plan), updated), plan.buckets)
-        blocks = blocks.union(by_key.rescatter(partial(tasks.apply_updates, plan)))
+    plain, updated = ([pair for pair in files if (pair[1].partition[0] in keyed) == side] for side in (False, True))
+    by_key: list[Buckets] = []
+
+    def send(route: Route, cached: set[str] | None) -> Blocks:
+        blocks = Buckets.scatter(config.spark, partial(scanning.scan, examiner, route), list(_scans(plain, cached)))
+        if updated and not by_key:
+            scan = partial(scanning.scan, examiner, partial(scanning.by_update_key, plan.buckets))
+            by_key.append(Buckets(Buckets.scatter(config.spark, scan, list(_scans(updated, cached))), plan.buckets))
+        return blocks.union(by_key[0].rescatter(partial(scanning.after_updates, route))) if by_key else blocks
+
+    return send
+
+
+def _sorted_out(tables: Tables, plan: Plan, send: Sender, cached: set[str], history: list[Part]) -> Buckets:
+    """All rows by doc_id, each beside its history and the winner among its near-duplicates."""
+    labels, near = None, plan.settings.dedup == "near"
+    if near:
+        bands = Buckets(send(partial(scanning.by_band, plan.buckets, plan.settings.exclude), cached), plan.buckets)
+        labels = components.labelled("Examining documents", bands, plan.buckets)
+    blocks = send(partial(scanning.by_doc_id, plan.buckets), None if near else cached)
+    if files := [tables.home.locate(part.uri) for part in history]:
+        blocks = blocks.union(Buckets.scatter(tables.home.config.spark, partial(scanning.scan_history, plan), files))
     buckets = Buckets(blocks, plan.buckets)
-    results = buckets.reduce("Curating", partial(tasks.settle_bucket, plan))
-
-    first = _merged(results)
-    if not first.totals:
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in first.dropped.most_common())
-        raise UsageError(f"Curation kept no documents (dropped: {reasons}). Add documents to a source.")
-    if moves := top_up(first.spares):
-        again = sorted({int(doc_id[:8], 16) * plan.buckets >> 32 for doc_id in moves})
-        redone = buckets.reduce(
-            "Holding documents out", partial(tasks.settle_bucket, replace(plan, chosen=moves)), again
-        )
-        for bucket, result in zip(again, redone, strict=True):
-            for part in (part for parts in results[bucket].parts.values() for part in parts):
-                tables.discard(part)
-            results[bucket] = result
-    return _merged(results)
+    if labels is None:
+        return buckets
+    clusters = Buckets(buckets.plus(labels).rescatter(partial(settling.gather_clusters, plan)), plan.buckets)
+    return buckets.plus(clusters.rescatter(partial(settling.name_winners, plan)))
 
 
-def _scans(tables: Tables, parts: list[Part], template: Scan) -> Iterator[Scan]:
-    files, size = [], 0
-    for index, part in enumerate(parts, 1):
-        files.append(tables.home.locate(part.uri))
-        size += part.size
-        if size >= _SCAN_BYTES or index == len(parts):
-            yield replace(template, files=files)
-            files, size = [], 0
+def _settled(tables: Tables, plan: Plan, buckets: Buckets) -> tuple[Settlement, Blocks]:
+    results, wanted = buckets.reduce_and_scatter("Curating", partial(settling.settle, plan))
+    result, final = _merged(results), False
+    try:
+        kept: Counter[str] = Counter()
+        for (source, _), totals in result.totals.items():
+            kept[source] += totals.documents
+        check_dropped(tables, result.findings, kept)
+        if not kept:
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in result.findings.by_reason().most_common())
+            raise UsageError(f"Curation kept no documents (dropped: {reasons}). Add documents to a source.")
+        if final := not (moves := top_up(result.spares)):
+            return result, wanted
+    finally:
+        for part in () if final else result.parts["dropped"] + result.parts["history"]:
+            tables.discard(part)
+    again = partial(settling.settle, replace(plan, chosen=moves))
+    results, wanted = buckets.reduce_and_scatter("Holding documents out", again)
+    return _merged(results), wanted
 
 
-def _merged(results: list[BucketResult]) -> BucketResult:
-    whole = BucketResult(totals=defaultdict(Totals), spares=defaultdict(Spares))
+def _scans(files: list[tuple[RawFile, Part]], cached: set[str] | None) -> Iterator[list[RawFile]]:
+    group, size = [], 0.0
+    for index, (file, part) in enumerate(files, 1):
+        group.append(file)
+        size += part.size * (_CACHED_SHARE if cached is None or file.cached.name in cached else 1)
+        if size >= SCAN_BYTES or index == len(files):
+            yield group
+            group, size = [], 0
+
+
+def _power_of_two(amount: int, most: int) -> int:
+    """So many shares of `amount` that none exceeds `most`. Their bounds seldom move as the amount grows."""
+    return 1 << (amount // most).bit_length()
+
+
+def _merged(results: list[Settlement]) -> Settlement:
+    whole = Settlement(totals=defaultdict(Totals), spares=defaultdict(Spares))
+    whole.findings = Findings.merged([result.findings for result in results])
     for result in results:
         for table, parts in result.parts.items():
             whole.parts[table] += parts
@@ -81,7 +157,7 @@ def _merged(results: list[BucketResult]) -> BucketResult:
             whole.totals[group].add(totals)
         for source, spares in result.spares.items():
             whole.spares[source].add(spares)
-        whole.dropped += result.dropped
         whole.released += result.released
         whole.refused += result.refused
+        whole.wanted_bytes += result.wanted_bytes
     return whole

@@ -10,7 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_FIRST_SEEN = [(name, "ascending") for name in ("doc_id", "generation", "source", "input", "position")]
+BANDS = 16  # of a MinHash signature
+FIRST_SEEN = ("generation", "source", "input", "position")
+DUPLICATES = ("exact_duplicate", "near_duplicate")
+ON_REQUEST = ("excluded", "replaced", "deleted", "tombstone")  # someone asked for these rows to go
 
 
 def id_words(doc_ids: pa.ChunkedArray | pa.Array) -> np.ndarray:
@@ -18,14 +21,32 @@ def id_words(doc_ids: pa.ChunkedArray | pa.Array) -> np.ndarray:
     return np.frombuffer(bytes.fromhex("".join(doc_ids.to_pylist())), ">u4").reshape(-1, 4).astype(np.uint64)
 
 
+def nodes_of(doc_ids: pa.ChunkedArray | pa.Array) -> np.ndarray:
+    """The first 64 bits of each doc_id."""
+    words = id_words(doc_ids)
+    return words[:, 0] << np.uint64(32) | words[:, 1]
+
+
+def range_of(hashes: np.ndarray, count: int) -> np.ndarray:
+    """Which of `count` equal ranges each 64-bit hash is in."""
+    return (hashes >> np.uint64(32)) * np.uint64(count) >> np.uint64(32)
+
+
+def grouped(rows: pa.Table, buckets: np.ndarray) -> Iterator[tuple[int, pa.Table]]:
+    order = np.argsort(buckets, kind="stable")
+    numbers, starts = np.unique(buckets[order], return_index=True)
+    for number, members in zip(numbers, np.split(order, starts[1:]), strict=False):
+        yield int(number), rows if len(members) == len(rows) else rows.take(members)
+
+
 def by_doc_id(rows: pa.Table, count: int) -> Iterator[tuple[int, pa.Table]]:
     """Buckets are ranges of doc_id, so bucket after bucket is one sorted order, however many there are."""
-    return _grouped(rows, id_words(rows["doc_id"])[:, 0] * np.uint64(count) >> np.uint64(32))
+    return grouped(rows, range_of(nodes_of(rows["doc_id"]), count))
 
 
 def by_update_key(rows: pa.Table, count: int) -> Iterator[tuple[int, pa.Table]]:
     keys = pc.coalesce(rows["update_key"], rows["origin"]).cast(pa.binary()).to_pylist()
-    return _grouped(rows, np.array([zlib.crc32(key) % count for key in keys]))
+    return grouped(rows, np.array([zlib.crc32(key) % count for key in keys]))
 
 
 def drop_replaced(rows: pa.Table) -> pa.Table:
@@ -44,6 +65,21 @@ def drop_replaced(rows: pa.Table) -> pa.Table:
     return drop(drop(rows, replaced & deleted, "deleted"), replaced, "replaced")
 
 
+def drop_excluded(rows: pa.Table, names: list[str]) -> pa.Table:
+    """Drop the rows with one of these doc_ids or keys, and the other rows with their text."""
+    if not names:
+        return rows
+    wanted = pa.array(names, pa.string())
+    named = pc.or_(pc.is_in(rows["doc_id"], wanted), pc.is_in(rows["key"], wanted))
+    named = pc.or_(pc.and_(named, rows["reason"].is_null()), pc.equal(rows["reason"], "excluded").fill_null(False))
+    return drop(rows, pc.is_in(rows["doc_id"], rows["doc_id"].filter(named).combine_chunks()).to_numpy(), "excluded")
+
+
+def drop_judged(rows: pa.Table) -> pa.Table:
+    """Carry out the filters' verdicts."""
+    return _with_reasons(rows, rows["verdict"])
+
+
 def drop_copies(rows: pa.Table) -> pa.Table:
     """Of the rows with one doc_id that no other rule has dropped, keep the one seen first."""
     live, gone = partition(rows)
@@ -51,15 +87,19 @@ def drop_copies(rows: pa.Table) -> pa.Table:
     return pa.concat_tables([drop(live, _repeats(live, "doc_id"), "exact_duplicate"), gone])
 
 
+def first_of_clusters(members: pa.Table) -> pa.Table:
+    """For each doc_id among rows with a `label`: the `winner`, seen first among that label's, and the `cluster` size."""
+    members = members.sort_by([(name, "ascending") for name in ("label", *FIRST_SEEN, "doc_id")])
+    starts = np.flatnonzero(~_repeats(members, "label"))
+    sizes = np.diff(starts, append=len(members))
+    winners = members["doc_id"].take(np.repeat(starts, sizes))
+    found = pa.table({"doc_id": members["doc_id"], "winner": winners, "cluster": np.repeat(sizes, sizes)})
+    return found.group_by(found.column_names, use_threads=False).aggregate([])
+
+
 def drop(rows: pa.Table, where: np.ndarray, reason: str) -> pa.Table:
-    """Give a reason to the rows that have none yet. Their text goes, so that a million copies cost little to move."""
-    if not where.any():
-        return rows
-    mask = pa.array(where)
-    reasons = pc.coalesce(rows["reason"], pc.if_else(mask, reason, None))
-    rows = rows.set_column(rows.schema.get_field_index("reason"), "reason", reasons)
-    texts = pc.if_else(mask, pa.scalar("", rows["text"].type), rows["text"])
-    return rows.set_column(rows.schema.get_field_index("text"), "text", texts)
+    """Give a reason to the rows that have none yet."""
+    return _with_reasons(rows, pc.if_else(pa.array(where), reason, None)) if where.any() else rows
 
 
 def partition(rows: pa.Table) -> tuple[pa.Table, pa.Table]:
@@ -70,7 +110,11 @@ def partition(rows: pa.Table) -> tuple[pa.Table, pa.Table]:
 
 
 def in_order(rows: pa.Table) -> pa.Table:
-    return rows.sort_by(_FIRST_SEEN)
+    return rows.sort_by([(name, "ascending") for name in ("doc_id", *FIRST_SEEN)])
+
+
+def _with_reasons(rows: pa.Table, reasons: pa.ChunkedArray | pa.Array) -> pa.Table:
+    return rows.set_column(rows.schema.get_field_index("reason"), "reason", pc.coalesce(rows["reason"], reasons))
 
 
 def _repeats(rows: pa.Table, *columns: str) -> np.ndarray:
@@ -79,10 +123,3 @@ def _repeats(rows: pa.Table, *columns: str) -> np.ndarray:
     for name in columns if len(rows) > 1 else ():
         same[1:] &= pc.equal(rows[name][1:], rows[name][:-1]).fill_null(False).to_numpy()
     return same
-
-
-def _grouped(rows: pa.Table, buckets: np.ndarray) -> Iterator[tuple[int, pa.Table]]:
-    order = np.argsort(buckets, kind="stable")
-    numbers, starts = np.unique(buckets[order], return_index=True)
-    for number, members in zip(numbers, np.split(order, starts[1:]), strict=False):
-        yield int(number), rows if len(members) == len(rows) else rows.take(members)

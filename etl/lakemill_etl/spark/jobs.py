@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 
@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 Addressed = Iterable[tuple[int, pa.Table]]  # tables, each with the number of the bucket that it goes to
+Blocks: TypeAlias = "RDD[tuple[int, bytes]]"  # the same, on their way
 
+_RESULT = -1
 _FAILURE = re.compile(r"lakemill-failure:([A-Za-z0-9+/=]+)")
 _PATIENCE_SECONDS = 60
 
@@ -42,28 +44,47 @@ def run_each(settings: Spark, title: str, function: Callable[[T], R], tasks: Seq
 
 
 class Buckets:
-    """Tables regrouped by bucket number. A second `reduce` reads the shuffle's files again, not the input."""
+    """Tables regrouped by bucket number, modulo `count`. A second use reads the shuffle's files, not the input."""
 
-    def __init__(self, blocks: "RDD[tuple[int, bytes]]", count: int) -> None:
-        self._blocks = blocks.partitionBy(count, int)
+    def __init__(self, blocks: Blocks, count: int) -> None:
+        self._blocks, self.count = blocks.partitionBy(count, int), count
 
     @staticmethod
-    def scatter(settings: Spark, function: Callable[[T], Addressed], tasks: Sequence[T]) -> "RDD[tuple[int, bytes]]":
+    def scatter(settings: Spark, function: Callable[[T], Addressed], tasks: Sequence[T]) -> Blocks:
         spread = spark_context(settings).parallelize(tasks, max(len(tasks), 1))
         return spread.mapPartitions(partial(_guarded, lambda part: (b for t in part for b in _pack(function(t)))))
 
-    def rescatter(self, function: Callable[[list[pa.Table]], Addressed]) -> "RDD[tuple[int, bytes]]":
+    def plus(self, blocks: Blocks) -> "Buckets":
+        """These buckets with more tables in them. Spark moves only the new ones."""
+        return Buckets(self._blocks.union(blocks.partitionBy(self.count, int)), self.count)
+
+    def rescatter(self, function: Callable[[list[pa.Table]], Addressed]) -> Blocks:
         return self._blocks.mapPartitions(partial(_guarded, lambda blocks: _pack(function(_unpack(blocks)))))
 
-    def reduce(
-        self, title: str, function: Callable[[int, list[pa.Table]], R], only: list[int] | None = None
-    ) -> list[R]:
-        def each(bucket: int, blocks: Iterable[tuple[int, bytes]]) -> Iterator[R]:
-            return _guarded(lambda part: [function(bucket, _unpack(part))], blocks)
+    def reduce(self, title: str, function: Callable[[int, list[pa.Table]], R]) -> list[R]:
+        with _watched(self._blocks.context, title):
+            return self._each(lambda bucket, tables: [function(bucket, tables)]).collect()
 
-        context = self._blocks.context
-        with _watched(context, title):
-            return context.runJob(self._blocks.mapPartitionsWithIndex(each), lambda results: results, only)
+    def reduce_and_scatter(
+        self, title: str, function: Callable[[int, list[pa.Table]], tuple[R, Addressed]]
+    ) -> tuple[list[R], Blocks]:
+        """Each bucket's small result comes back. Its tables wait on the executors' disks."""
+        from pyspark import StorageLevel
+
+        def both(bucket: int, tables: list[pa.Table]) -> Iterator[tuple[int, Any]]:
+            result, onward = function(bucket, tables)
+            yield _RESULT, result
+            yield from _pack(onward)
+
+        stored = self._each(both).persist(StorageLevel.DISK_ONLY)
+        with _watched(stored.context, title):
+            results = stored.filter(lambda item: item[0] == _RESULT).values().collect()
+        return results, stored.filter(lambda item: item[0] != _RESULT)
+
+    def _each(self, function: Callable[[int, list[pa.Table]], Iterable[R]]) -> "RDD[R]":
+        return self._blocks.mapPartitionsWithIndex(
+            lambda bucket, blocks: _guarded(lambda part: function(bucket, _unpack(part)), blocks)
+        )
 
 
 def _pack(tables: Addressed) -> Iterator[tuple[int, bytes]]:

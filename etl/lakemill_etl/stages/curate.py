@@ -8,10 +8,16 @@ from pyiceberg.table import Table
 from lakemill.artifacts import Curated
 from lakemill.errors import LakemillError, UsageError
 from lakemill.hashing import digest
+from lakemill.home import Home
 from lakemill.stage import Outcome, StageContext
-from lakemill_etl.curation import job
+from lakemill_etl.curation import examining, job
+from lakemill_etl.curation.custom import CustomFilter
 from lakemill_etl.curation.dataset import ALL_IDS, Documents
+from lakemill_etl.curation.evaluation_files import evaluation_items
+from lakemill_etl.curation.examining import Examiner
+from lakemill_etl.curation.findings import Findings
 from lakemill_etl.curation.history import History, read_history, write_history
+from lakemill_etl.curation.redaction import text_version
 from lakemill_etl.curation.split import VALIDATION
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.outcome import Landed, landed_in
@@ -21,20 +27,35 @@ from lakemill_etl.tables.store import CURATED_WITH, RAW_TAG, Tables, retrying
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
+_TEXT_VERSION = "lakemill.text-version"  # in the summary of a snapshot of `curated`
 
 
-class _Result(Curated):
+class Result(Curated):
     dropped_snapshot_id: int | None = None
     releases: int = 0  # History.releases, after this curation
     text_bytes: dict[str, dict[str, int]] = {}  # by source, then split
+    findings: Findings = Findings()
+
+
+def pin(home: Home) -> dict[str, Any]:
+    """What stands behind the config's paths: the evaluation text, and the code of the user's filters."""
+    settings = home.config.curate
+    if settings.languages:
+        from lakemill_etl.curation.languages import check_codes
+
+        check_codes(settings.languages)
+    return _pinned(evaluation_items(home), [CustomFilter.load(path) for path in settings.custom_filters])
 
 
 def identity(context: StageContext) -> dict[str, Any]:
+    settings = context.config.curate
+    unused = set() if settings.filters == "gopher" else {"gopher"}
     return {
         "documents": {name: source.content_id for name, source in _landed(context).items()},
         "keyed": sorted(source.name for source in context.config.sources if source.kafka and source.kafka.keyed),
-        "curate": context.config.curate.plain(),
+        "curate": settings.plain(exclude=unused) | context.pinned | {"exclude": digest(sorted(settings.exclude))},
+        "rules": [examining.VERSION, text_version(settings.redact_pii)],
     }
 
 
@@ -48,11 +69,14 @@ def run(context: StageContext) -> Outcome:
     raw_snapshot_id, raw = _raw_parts(tables, landed)
     curated = tables.load("curated")
     history = read_history(tables, curated)
-    done = job.curate(tables, landed, raw, history.parts)
+    version = text_version(context.config.curate.redact_pii)
+    earlier = [] if context.forced else _earlier_parts(tables, curated, version)
+    done = job.curate(tables, _examiner(context), landed, raw, history.parts, earlier, afresh=context.forced)
+    reasons = done.findings.by_reason()
     kept, arrived = sum(t.documents for t in done.totals.values()), sum(s.accepted for s in landed.values())
-    if kept + done.dropped.total() != arrived:
+    if kept + reasons.total() != arrived:
         raise LakemillError(
-            f"{arrived:,} rows were ingested, but curation found {kept + done.dropped.total():,}: a source was "
+            f"{arrived:,} rows were ingested, but curation found {kept + reasons.total():,}: a source was "
             "read afresh meanwhile, or another program changed `raw`. Start a new run."
         )
     _warn(context, done.refused, {source for source, _ in done.totals})
@@ -64,32 +88,33 @@ def run(context: StageContext) -> Outcome:
     dropped = tables.load("dropped")
     dropped_id = _replace(tables, dropped, done.parts["dropped"], {}, {})
     companions = {CURATED_WITH["raw"]: str(raw_snapshot_id), CURATED_WITH["dropped"]: str(dropped_id)}
-    snapshot_id = _replace(tables, curated, done.parts["curated"], properties, companions)
+    snapshot_id = _replace(tables, curated, done.parts["curated"], properties, companions | {_TEXT_VERSION: version})
 
     groups = sorted((*group, totals.documents, totals.id_sums) for group, totals in done.totals.items())
     held_out = sorted((p.partition, p.id_range, p.uri) for p in done.parts["curated"] if p.partition[1] == VALIDATION)
     text_bytes: dict[str, dict[str, int]] = {}
     for (source, split), totals in sorted(done.totals.items()):
         text_bytes.setdefault(source, {})[split] = totals.text_bytes
-    result = _Result(
+    result = Result(
         input=arrived,
         kept=kept,
-        dropped=dict(sorted(done.dropped.items())),
+        dropped=dict(sorted(reasons.items())),
         table=f"{tables.namespace}.curated",
         snapshot_id=snapshot_id,
         raw_snapshot_id=raw_snapshot_id,
         kafka_offsets={name: source.offsets for name, source in landed.items() if source.offsets is not None},
-        held_out_id=digest([group for group in groups if group[1] == VALIDATION]),
+        held_out_id=digest([version, [group for group in groups if group[1] == VALIDATION]]),
         held_out_files=[uri for _, _, uri in held_out],
         dropped_snapshot_id=dropped_id,
         releases=history.releases,
         text_bytes=text_bytes,
+        findings=done.findings,
     )
-    return _outcome(result, digest(groups), sum(group[2] for group in groups if group[1] == VALIDATION))
+    return _outcome(result, digest([version, groups]), sum(group[2] for group in groups if group[1] == VALIDATION))
 
 
 def reuse(context: StageContext, outcome: Outcome) -> bool:
-    result = outcome.read(_Result)
+    result = outcome.read(Result)
     if result.snapshot_id is None or result.dropped_snapshot_id is None:
         return True
     tables = Tables(context.home)
@@ -99,7 +124,7 @@ def reuse(context: StageContext, outcome: Outcome) -> bool:
     # Some of its held-out documents may have been trained on since.
     if read_history(tables, wanted[1][0]).releases != result.releases:
         return False
-    stored = {info.uri: info.size for info in tables.data("curated").walk()}
+    stored = _stored_sizes(tables)
     for part in tables.parts(*wanted[1]):
         if part.uri.startswith(tables.data("curated").uri) and stored.get(part.uri) != part.size:
             log.info("%s is missing or cut short, so curation runs again.", part.uri)
@@ -114,7 +139,7 @@ def reuse(context: StageContext, outcome: Outcome) -> bool:
 
 def documents(context: StageContext) -> list[Documents]:
     """What this run's curation kept, by source and split."""
-    result = context.upstream["curate"].read(_Result)
+    result = context.upstream["curate"].read(Result)
     if result.snapshot_id is None:
         return []
     tables = Tables(context.home)
@@ -132,6 +157,40 @@ def documents(context: StageContext) -> list[Documents]:
         for source, splits in sorted(result.text_bytes.items())
         for split, size in sorted(splits.items())
     ]
+
+
+def _pinned(items: list[str], custom: list[CustomFilter]) -> dict[str, Any]:
+    return {"decontaminate": digest(items), "custom_filters": [each.version for each in custom]}
+
+
+def _examiner(context: StageContext) -> Examiner:
+    settings, items = context.config.curate, evaluation_items(context.home)
+    custom, overlap = [CustomFilter.load(path) for path in settings.custom_filters], None
+    if _pinned(items, custom) != context.pinned:
+        raise LakemillError("An evaluation file or a custom filter changed after this run began. Start a new run.")
+    if settings.decontaminate:
+        from lakemill_etl.curation.text.overlap import SHORTEST_ITEM, Overlap  # numba takes a second to load
+
+        overlap = Overlap.of(items, settings.decontaminate_words)
+        if not overlap.ngrams:
+            raise UsageError(
+                f"No text in the files of curate.decontaminate has {min(SHORTEST_ITEM, settings.decontaminate_words)} "
+                "words, so nothing could match. Check the files, or lower curate.decontaminate_words."
+            )
+    return Examiner(settings, tuple(custom), overlap, context.pinned["decontaminate"])
+
+
+def _earlier_parts(tables: Tables, curated: Table, version: str) -> list[Part]:
+    """The table's present files that are whole and hold this version of the text."""
+    snapshot = curated.current_snapshot()
+    if not (snapshot and snapshot.summary and snapshot.summary.get(_TEXT_VERSION) == version):
+        return []
+    stored = _stored_sizes(tables)
+    return [part for part in tables.parts(curated) if stored.get(part.uri) == part.size]
+
+
+def _stored_sizes(tables: Tables) -> dict[str, int]:
+    return {info.uri: info.size for info in tables.data("curated").walk()}
 
 
 def _landed(context: StageContext) -> dict[str, Landed]:
@@ -171,8 +230,9 @@ def _raw_parts(tables: Tables, landed: dict[str, Landed]) -> tuple[int, dict[str
 def _replace(
     tables: Tables, table: Table, parts: list[Part], properties: dict[str, str], summary: dict[str, str]
 ) -> int:
+    before, after = set(tables.parts(table)), set(parts)
     try:
-        return tables.commit(table, parts, tables.parts(table), properties, summary)
+        return tables.commit(table, [part for part in parts if part not in before], before - after, properties, summary)
     except CONFLICTS as error:
         raise LakemillError(
             f"Another writer changed {'.'.join(table.name())} during curation. Run it again."
@@ -187,8 +247,8 @@ def _warn(context: StageContext, refused: int, present: set[str]) -> None:
             log.warning('Source "%s" has no documents after curation.', source.name)
 
 
-def _nothing(context: StageContext) -> _Result:
-    return _Result(
+def _nothing(context: StageContext) -> Result:
+    return Result(
         input=0,
         kept=0,
         dropped={},
@@ -200,10 +260,10 @@ def _nothing(context: StageContext) -> _Result:
     )
 
 
-def _outcome(result: _Result, content_id: str, held_out: int = 0) -> Outcome:
+def _outcome(result: Result, content_id: str, held_out: int = 0) -> Outcome:
     return Outcome.of(
         result,
-        internal=("held_out_files", "held_out_id", "dropped_snapshot_id", "releases", "text_bytes"),
+        internal=("held_out_files", "held_out_id", "dropped_snapshot_id", "releases", "text_bytes", "findings"),
         content_id=content_id,
         summary=f"{result.kept:,} documents kept ({held_out:,} held out), {result.input - result.kept:,} dropped",
     )

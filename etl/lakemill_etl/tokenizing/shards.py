@@ -1,21 +1,21 @@
-"""Writing one token shard. Executors do this."""
+"""Writing one token shard. Executors do this, and encode only the documents that no earlier shard has."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import chain
 
 import numpy as np
-from tokenizers import Tokenizer
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from lakemill.artifacts import FittedTokenizer, Shard
 from lakemill.hashing import digest, file_digest
 from lakemill.indexed import IndexedDatasetWriter
 from lakemill.storage import Location
-from lakemill_etl.curation.dataset import Documents
+from lakemill_etl.curation.dataset import Documents, File
+from lakemill_etl.tokenizing.earlier import DOC_ID, SUFFIXES, EarlierShard, Written, as_binary, bytes_digest
+from lakemill_etl.tokenizing.encoders import Unfaithful, load_encoder
 
-SUFFIXES = (".bin", ".idx", ".ids")
-_BATCH_CHARACTERS = 500_000  # an encoding takes some hundred bytes a token
+_BATCH_CHARACTERS = 500_000  # an encoding by tokenizers takes some hundred bytes a token
 
 
 @dataclass(frozen=True)
@@ -24,57 +24,81 @@ class ShardTask:
     tokenizer: FittedTokenizer
     tokenizer_file: Location
     folder: Location
+    fast: bool
+    earlier: list[tuple[Written, list[Location]]]  # shards that may hold some of the documents, with their files
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.uint16 if self.tokenizer.vocab_size <= 1 << 16 else np.int32)
 
 
-def write_shard(task: ShardTask) -> tuple[Shard, list[int]]:
-    """The shard, and the sizes of its files."""
-    tokenizer, end = _load(task.tokenizer_file), task.tokenizer.eod_id
-    dtype = np.uint16 if task.tokenizer.vocab_size <= 1 << 16 else np.int32
-    name, documents, tokens = f"{task.documents.source}-{task.documents.split}", 0, 0
-    with task.folder.writing() as folder:
-        files = [folder / f"{name}{suffix}" for suffix in SUFFIXES]
-        with IndexedDatasetWriter(folder / name, dtype=dtype) as writer, open(files[2], "wb") as sidecar:
-            for rows in task.documents.read():
-                sidecar.write(bytes.fromhex("".join(rows["doc_id"].to_pylist())))
-                for texts in _batches(rows["text"].to_pylist()):
-                    ids = encode(tokenizer, texts, end)
-                    lengths = [len(document) for document in ids]
-                    writer.add_many(np.fromiter(chain.from_iterable(ids), dtype, sum(lengths)), lengths)
-                    documents, tokens = documents + len(ids), tokens + sum(lengths)
-        content_id = digest([file_digest(files[0]), file_digest(files[1])])
-        sizes = [file.stat().st_size for file in files]
-    return Shard(
+def write_shard(task: ShardTask) -> Written | Unfaithful | None:
+    """None if it has no documents."""
+    documents = task.documents
+    held = {file: _doc_ids(*documents.rows_of(file, "doc_id")) for file, _ in documents.files}
+    doc_ids = np.sort(np.concatenate([_doc_ids(), *held.values()]))
+    if not len(doc_ids):
+        return None
+    earlier = [shard for written, files in task.earlier if (shard := EarlierShard.open(written, files))]
+    for shard in earlier:
+        if np.array_equal(shard.doc_ids, doc_ids):
+            return shard.written
+    name, tokens = f"{documents.source}-{documents.split}", 0
+    try:
+        with task.folder.writing() as folder:
+            with IndexedDatasetWriter(folder / name, dtype=task.dtype) as writer:
+                for stretch in documents.stretches():
+                    ids, lengths = _tokens_of(task, stretch, held, earlier)
+                    writer.add_many(ids, lengths)
+                    tokens += len(ids)
+            files = [folder / f"{name}{suffix}" for suffix in SUFFIXES]
+            files[2].write_bytes(doc_ids.tobytes())
+            content_id = digest([file_digest(files[0]), file_digest(files[1])])
+            sizes = [file.stat().st_size for file in files]
+    except Unfaithful as difference:
+        return difference
+    shard = Shard(
         prefix=(task.folder / name).uri,
-        source=task.documents.source,
-        split=task.documents.split,  # type: ignore[arg-type]
-        documents=documents,
+        source=documents.source,
+        split=documents.split,  # type: ignore[arg-type]
+        documents=len(doc_ids),
         tokens=tokens,
         content_id=content_id,
-    ), sizes
+    )
+    return Written(shard=shard, id_range=documents.ids, sizes=sizes, documents_id=bytes_digest(doc_ids.tobytes()))
 
 
-def encode(tokenizer: Tokenizer, texts: list[str], end: int) -> list[list[int]]:
-    """Each text's ids, with exactly one end token."""
-    documents = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-    for index, ids in enumerate(documents):
-        if end in ids:  # some vocabularies hold the marker as an ordinary piece too, or use it for unknown text
-            documents[index] = ids = _without_end(tokenizer, ids, end)
-        ids.append(end)
-    return documents
+def _tokens_of(
+    task: ShardTask, stretch: list[File], held: dict[Location, np.ndarray], earlier: list[EarlierShard]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of these files' documents in order of doc_id, and their lengths."""
+    wanted = np.sort(np.concatenate([held[file] for file, _ in stretch]))
+    if not len(wanted):
+        return np.zeros(0, task.dtype), np.zeros(0, np.int64)
+    pieces = [shard.between(wanted[0], wanted[-1]) for shard in earlier]
+    known = np.concatenate([_doc_ids(), *(doc_ids for doc_ids, _ in pieces)])
+    for file, _ in stretch:
+        if (new := ~np.isin(held[file], known)).any():
+            rows = pa.concat_tables(task.documents.rows_of(file, "doc_id", "text"))
+            texts = (rows["text"] if new.all() else rows["text"].filter(new)).to_pylist()
+            pieces.append((held[file][new], _encoded(task, texts)))
+    doc_ids = np.concatenate([doc_ids for doc_ids, _ in pieces])
+    order = np.argsort(doc_ids, kind="stable")
+    tokens = pa.concat_arrays([tokens for _, tokens in pieces]).take(order[np.searchsorted(doc_ids[order], wanted)])
+    lengths = pc.binary_length(tokens).to_numpy() // task.dtype.itemsize
+    return np.frombuffer(tokens.buffers()[2], task.dtype, lengths.sum()), lengths
 
 
-def _without_end(tokenizer: Tokenizer, ids: list[int], end: int) -> list[int]:
-    marker = tokenizer.id_to_token(end)
-    spelled = [token for character in marker for token in tokenizer.encode(character, add_special_tokens=False).ids]
-    spelled = [token for token in spelled if token != end]
-    return [token for found in ids for token in (spelled if found == end else [found])]
+def _encoded(task: ShardTask, texts: list[str]) -> pa.Array:
+    encoder = load_encoder(task.tokenizer_file, task.tokenizer.eod_id)
+    if task.fast:
+        encoder.check(texts)
+    batches = (encoder.encode(batch, fast=task.fast) for batch in _batches(texts))
+    return pa.concat_arrays([as_binary(ids.astype(task.dtype), ends * task.dtype.itemsize) for ids, ends in batches])
 
 
-@lru_cache(maxsize=1)
-def _load(file: Location) -> Tokenizer:
-    tokenizer = Tokenizer.from_buffer(file.read_bytes())
-    tokenizer.encode_special_tokens = True  # a marker inside a document is only text
-    return tokenizer
+def _doc_ids(*tables: pa.Table) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex("".join("".join(rows["doc_id"].to_pylist()) for rows in tables)), DOC_ID)
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:

@@ -92,9 +92,9 @@ def test_the_result_depends_neither_on_the_buckets_nor_on_where_the_files_are(tm
         return ids, pipeline.rows("curated"), pipeline.rows("dropped")
 
     whole = build("one")
-    monkeypatch.setattr(job, "BUCKET_BYTES", 15_000)
+    monkeypatch.setattr(job, "RANGE_BYTES", 15_000)
     assert build("several") == whole
-    assert len(list((tmp_path / "several").rglob("docs-train.parquet"))) == 5
+    assert len(list((tmp_path / "several").rglob("docs-train.parquet"))) == 8
 
 
 def test_reuse_makes_an_earlier_result_current_unless_it_is_gone_or_was_trained_on(pipeline):
@@ -161,10 +161,3 @@ def test_keyed_updates_leave_what_replaying_the_messages_into_a_dict_leaves(mess
     table = table.cast(pa.schema(f.with_type(pa.string()) if f.type == pa.null() else f for f in table.schema))
     kept, _ = rules.partition(rules.drop_replaced(table))
     assert set(kept["position"].to_pylist()) == set(expected.values()) - {None}
-
-
-@pytest.mark.parametrize("setting", [{"dedup": "near"}, {"filters": "gopher"}, {"redact_pii": True}])
-def test_curation_that_is_not_built_is_refused_plainly(pipeline, setting):
-    pipeline.settings["curate"] = setting
-    with pytest.raises(UsageError, match="is not supported in this version; use"):
-        pipeline.run("curate")

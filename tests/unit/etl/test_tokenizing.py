@@ -20,7 +20,7 @@ ODD = ["a", "a b", "a b c", "before <|endoftext|> after", "日本語 🙂 naïve
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    pipeline = Pipeline(tmp_path_factory.mktemp("built"), tokenizer={"vocab_size": 400})
+    pipeline = Pipeline(tmp_path_factory.mktemp("built"), tokenizer={"vocab_size": 400}, curate={"filters": "none"})
     write_jsonl(pipeline.lake / "a.jsonl", documents(300) + [{"text": text} for text in ODD])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tokenize, "SHARD_BYTES", 5000)

@@ -1,0 +1,110 @@
+"""All that curation learns from a document's text. It is cached for each file of `raw`, so text is examined once."""
+
+import hashlib
+import unicodedata
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from lakemill.config.curation import Curate
+from lakemill.errors import LakemillError
+from lakemill.hashing import digest
+from lakemill.storage import Location
+from lakemill_etl.curation.custom import CustomFilter
+from lakemill_etl.curation.rules import BANDS
+from lakemill_etl.tables.parts import read_part
+
+if TYPE_CHECKING:
+    from lakemill_etl.curation.text.overlap import Overlap
+
+VERSION = 1  # raised whenever a rule or a hash changes
+_BANDS = pa.binary(8 * BANDS)
+_EXAMINED_IDS = b"examined-ids"
+_SHAPING = {"filters", "gopher", "languages", "decontaminate_words"}
+
+
+@dataclass(frozen=True)
+class Examiner:
+    settings: Curate
+    custom: tuple[CustomFilter, ...] = ()
+    overlap: "Overlap | None" = None
+    evaluation_id: str = ""  # names the text behind `overlap`
+
+    @property
+    def signs(self) -> bool:
+        return self.settings.dedup == "near"
+
+    @property
+    def content_id(self) -> str:
+        settings = self.settings.model_dump(include=_SHAPING)
+        code = [VERSION, unicodedata.unidata_version, [custom.version for custom in self.custom]]
+        return digest([code, settings, self.signs, self.evaluation_id])
+
+    def examine(self, texts: pa.ChunkedArray | pa.Array) -> pa.Table:
+        """Each text's `size` in bytes and `verdict` (the first rule that drops it); if it signs, its `bands`."""
+        verdicts, keys = np.full(len(texts), None, object), np.zeros((len(texts) * self.signs, BANDS), np.uint64)
+        if self.signs or self.overlap or self.settings.filters != "none":
+            self._measure(texts, verdicts, keys)
+        if self.settings.languages or self.custom:
+            self._ask(texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts, verdicts)
+        facts = {"size": pc.binary_length(texts).cast(pa.int64()), "verdict": pa.array(verdicts, pa.string())}
+        if self.signs:
+            facts["bands"] = pa.Array.from_buffers(_BANDS, len(texts), [None, pa.py_buffer(keys)])
+        return pa.table(facts)
+
+    def _measure(self, texts: pa.ChunkedArray | pa.Array, verdicts: np.ndarray, keys: np.ndarray) -> None:
+        from lakemill_etl.curation.text import characters, gopher, junk, minhash  # numba takes a second to load
+
+        start = 0
+        for batch in map(characters.Texts.of, characters.in_batches(texts)):
+            rows, failures = slice(start, start := start + len(batch)), {}
+            if self.signs or self.settings.filters == "default":
+                shingles = minhash.shingles(batch)
+            if self.settings.filters == "default":
+                failures = junk.failures(batch, shingles)
+            elif self.settings.filters == "gopher":
+                failures = gopher.failures(batch, self.settings.gopher)
+            if self.overlap:
+                failures["contaminated"] = self.overlap.found_in(batch)
+            for reason, failed in reversed(failures.items()):
+                verdicts[rows][failed] = reason
+            if self.signs:
+                keys[rows] = minhash.band_keys(shingles)
+
+    def _ask(self, texts: pa.Array, verdicts: np.ndarray) -> None:
+        """The slower filters see only what the others have left."""
+        filters = [(f"custom_{custom.name}", custom.drops) for custom in self.custom]
+        if codes := self.settings.languages:
+            from lakemill_etl.curation.languages import in_other_language
+
+            filters.insert(0, ("language", lambda texts: in_other_language(texts, codes)))
+        for reason, drops in filters:
+            left = np.flatnonzero(~verdicts.astype(bool) & (pc.binary_length(texts).fill_null(0).to_numpy() > 0))
+            if len(left):
+                verdicts[left[drops(texts.take(left))]] = reason
+
+
+def facts_of(examiner: Examiner, file: Location, doc_ids: pa.ChunkedArray, cached: Location) -> pa.Table:
+    """The facts of a file's rows. The cache may vanish or be damaged at any moment, at no cost but time."""
+    ids = hashlib.sha256("".join(doc_ids.to_pylist()).encode()).hexdigest().encode()
+    with suppress(OSError, LakemillError, pa.ArrowException):
+        stored = pq.ParquetFile(pa.BufferReader(cached.read_bytes()), page_checksum_verification=True)
+        if (stored.schema_arrow.metadata or {}).get(_EXAMINED_IDS) == ids:
+            return stored.read(use_threads=False)
+    facts = pa.concat_tables(examiner.examine(rows["text"]) for rows in read_part(file, ["text"]))
+    sink, labelled = pa.BufferOutputStream(), facts.replace_schema_metadata({_EXAMINED_IDS: ids})
+    pq.write_table(labelled, sink, use_dictionary=["verdict"], write_statistics=False, write_page_checksum=True)
+    with suppress(FileNotFoundError):
+        cached.write_bytes(sink.getvalue().to_pybytes())
+    return facts
+
+
+def band_keys(facts: pa.Table) -> np.ndarray:
+    """[rows, BANDS]"""
+    bands = facts["bands"].combine_chunks()
+    return np.frombuffer(bands.buffers()[1], "<u8", len(bands) * BANDS, 8 * BANDS * bands.offset).reshape(-1, BANDS)

@@ -1,0 +1,39 @@
+"""The beginnings of example documents, from the tables as they are now: what has been erased is not found."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakemill.errors import LakemillError
+from lakemill_etl.curation.findings import Example
+from lakemill_etl.curation.redaction import redact
+from lakemill_etl.tables.parts import Part, read_part
+from lakemill_etl.tables.store import Tables
+
+
+def excerpts(tables: Tables, examples: Sequence[Example], length: int) -> dict[str, str]:
+    """By doc_id: those of the examples, and of the documents that they duplicate."""
+    raw, curated = (tables.parts(table) if (table := tables.find(name)) else [] for name in ("raw", "curated"))
+    hinted, sources = {example.file for example in examples}, {example.source for example in examples}
+    raw = sorted((part for part in raw if part.partition[0] in sources), key=lambda part: part.uri not in hinted)
+    found = _search(tables, raw, {example.doc_id for example in examples}, length)
+    originals = {example.duplicate_of for example in examples if example.duplicate_of} - found.keys()
+    return found | _search(tables, curated, originals, length)
+
+
+def _search(tables: Tables, parts: Iterable[Part], doc_ids: set[str], length: int) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for part in parts:
+        low, high = part.id_range or ("0", "g")
+        wanted = pa.array([doc_id for doc_id in doc_ids - found.keys() if low <= doc_id <= high], pa.string())
+        file = tables.home.locate(part.uri)
+        with suppress(LakemillError):
+            if len(wanted) and any(pc.any(pc.is_in(r["doc_id"], wanted)).as_py() for r in read_part(file, ["doc_id"])):
+                for rows in read_part(file, ["doc_id", "text"]):
+                    rows = rows.take(pc.index_in(wanted, rows["doc_id"].combine_chunks()).drop_null())
+                    texts = redact(rows["text"]) if tables.home.config.curate.redact_pii else rows["text"]
+                    for doc_id, text in zip(rows["doc_id"].to_pylist(), texts.to_pylist(), strict=True):
+                        found[doc_id] = text[:length] + "…" * (len(text) > length)
+    return found

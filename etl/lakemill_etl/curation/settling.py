@@ -1,0 +1,125 @@
+"""Deciding the fate of one bucket's rows: dropped, trained on or held out. No text is at hand, or needed."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakemill_etl.curation import rules, split
+from lakemill_etl.curation.findings import Findings
+from lakemill_etl.curation.plan import Plan
+from lakemill_etl.curation.split import Spares
+from lakemill_etl.curation.writing import reusable
+from lakemill_etl.spark.jobs import Addressed
+from lakemill_etl.tables.parts import Part, write_part
+from lakemill_etl.tables.schemas import SCHEMAS
+
+_WINNERS = pa.schema({"doc_id": pa.string(), "winner": pa.string(), "cluster": pa.int64()})
+
+
+@dataclass
+class Totals:
+    """One source's documents in one split."""
+
+    documents: int = 0
+    text_bytes: int = 0  # as ingested
+    id_sums: tuple[int, ...] = (0, 0, 0, 0)  # of id_words: a hash of the set that no order or grouping changes
+
+    def add(self, other: "Totals") -> None:
+        self.documents += other.documents
+        self.text_bytes += other.text_bytes
+        self.id_sums = tuple(a + b for a, b in zip(self.id_sums, other.id_sums, strict=True))
+
+
+@dataclass
+class Settlement:
+    parts: dict[str, list[Part]] = field(default_factory=lambda: {"curated": [], "dropped": [], "history": []})
+    totals: dict[tuple[str, str], Totals] = field(default_factory=dict)
+    spares: dict[str, Spares] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+    released: int = 0
+    refused: int = 0
+    wanted_bytes: int = 0  # of the kept rows that are in none of parts["curated"]
+
+
+def gather_clusters(plan: Plan, tables: list[pa.Table]) -> Addressed:
+    """Send the rows that have near-duplicates to meet them."""
+    labels, rows = _having("label", tables), _having("reason", tables)
+    if labels and rows:
+        nodes = pa.array(rules.nodes_of(rows["doc_id"]))
+        rows = rows.append_column("label", labels["label"].take(pc.index_in(nodes, labels["node"].combine_chunks())))
+        members, _ = rules.partition(_filtered(plan, rows.filter(rows["label"].is_valid())))
+        members = members.select(["label", "doc_id", *rules.FIRST_SEEN])
+        yield from rules.grouped(members, members["label"].to_numpy() % np.uint64(plan.buckets))
+
+
+def name_winners(plan: Plan, tables: list[pa.Table]) -> Addressed:
+    if tables:
+        yield from rules.by_doc_id(rules.first_of_clusters(pa.concat_tables(tables)), plan.buckets)
+
+
+def settle(plan: Plan, bucket: int, tables: list[pa.Table]) -> tuple[Settlement, Addressed]:
+    """Writes `dropped` and the history, and asks each file of `raw` for the rows that no curated file has yet."""
+    result, wanted = Settlement(), None
+    history = _having("state", tables) or split.HISTORY.empty_table()
+    if rows := _having("reason", tables):
+        kept, dropped = _decided(plan, rows, _having("winner", tables) or _WINNERS.empty_table())
+        assignment = split.assign(kept["doc_id"], history, plan.settings.validation_fraction, plan.chosen)
+        result.released, result.refused = assignment.released, assignment.refused
+        history = split.extend_history(history, kept["doc_id"], assignment.states)
+        splits = pc.if_else(pa.array(assignment.states == split.TRAIN), split.TRAIN, split.VALIDATION)
+        kept = kept.append_column("split", splits)
+        _count_kept(kept, assignment, result)
+        result.findings = Findings.of(kept, dropped, plan.raw)
+        for source in pc.unique(dropped["source"]).to_pylist():
+            mine = dropped.filter(pc.equal(dropped["source"], source))
+            result.parts["dropped"] += write_part(plan.folders["dropped"], mine, SCHEMAS["dropped"], (source,))
+        result.parts["curated"], present = reusable(plan, bucket, kept)
+        wanted = kept.select(["file", "row", "split"]).filter(~present)
+        result.wanted_bytes = int(kept["size"].to_numpy()[~present].sum())
+    result.parts["history"] = write_part(plan.folders["history"], history.sort_by("doc_id"), split.HISTORY, ("splits",))
+    return result, rules.grouped(wanted, wanted["file"].to_numpy()) if wanted else ()
+
+
+def _having(column: str, tables: list[pa.Table]) -> pa.Table | None:
+    """A bucket holds several kinds of table, which their columns tell apart."""
+    chosen = [table for table in tables if column in table.column_names]
+    return pa.concat_tables(chosen).combine_chunks() if chosen else None
+
+
+def _filtered(plan: Plan, rows: pa.Table) -> pa.Table:
+    return rules.drop_judged(rules.drop_excluded(rows, plan.settings.exclude))
+
+
+def _decided(plan: Plan, rows: pa.Table, winners: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """The kept rows, with the size of their `cluster`, and the dropped ones, with `duplicate_of`. Both are in order."""
+    rows = _filtered(plan, rows)
+    rows = rules.in_order(rows) if plan.settings.dedup == "none" else rules.drop_copies(rows)
+    near = pc.index_in(rows["doc_id"], winners["doc_id"].combine_chunks())
+    winner = pc.coalesce(winners["winner"].take(near), rows["doc_id"])
+    rows = rules.drop(rows, pc.not_equal(winner, rows["doc_id"]).to_numpy(), "near_duplicate")
+    is_duplicate = pc.is_in(rows["reason"], pa.array(rules.DUPLICATES))
+    copies = rows["doc_id"].filter(is_duplicate).value_counts()
+    exact = pc.add(copies.field("counts").take(pc.index_in(rows["doc_id"], copies.field("values"))), 1)
+    rows = rows.append_column("cluster", pc.coalesce(winners["cluster"].take(near), exact, 1))
+    kept, dropped = rules.partition(rows.append_column("duplicate_of", pc.if_else(is_duplicate, winner, None)))
+    return kept, rules.in_order(dropped)
+
+
+def _count_kept(kept: pa.Table, assignment: split.Assignment, result: Settlement) -> None:
+    trained, words, sizes = assignment.states == split.TRAIN, rules.id_words(kept["doc_id"]), kept["size"].to_numpy()
+    for source in pc.unique(kept["source"]).to_pylist():
+        mine = pc.equal(kept["source"], source).to_numpy()
+        train, held_out = (
+            pc.count_distinct(kept["doc_id"].filter(mine & side)).as_py() for side in (trained, ~trained)
+        )
+        never_trained, releasable = (
+            kept["doc_id"].take(np.flatnonzero(mine & able)[:1]).to_pylist()
+            for able in (trained & assignment.untrained, assignment.states == split.VALIDATION)
+        )
+        result.spares[source] = Spares(train, held_out, never_trained, releasable)
+        for name, side in ((split.TRAIN, mine & trained), (split.VALIDATION, mine & ~trained)):
+            if side.any():
+                sums = tuple(words[side].sum(axis=0).tolist())
+                result.totals[source, name] = Totals(int(side.sum()), int(sizes[side].sum()), sums)

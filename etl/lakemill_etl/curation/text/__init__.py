@@ -1,0 +1,1 @@
+"""Measuring and hashing batches of text in compiled loops. Importing any module here imports numba."""

@@ -1,0 +1,70 @@
+"""Filling in the report's template, which escapes everything."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from lakemill.artifacts import Tokenized
+from lakemill.errors import UsageError
+from lakemill.home import Home
+from lakemill.runs import Run
+from lakemill.stage import Outcome
+from lakemill.storage import Location
+from lakemill_etl.curation import rules
+from lakemill_etl.curation.excerpts import excerpts
+from lakemill_etl.report import figures
+from lakemill_etl.stages.curate import Result
+from lakemill_etl.tables.store import Tables
+
+_EXCERPT_CHARACTERS = 400
+_UNSEEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def write_latest(home: Home) -> Location:
+    """Report on the newest run that got through curation."""
+    for run in Run.newest_first(home):
+        outcomes = {name: record.outcome for name, record in run.records().items() if record.done}
+        if "curate" in outcomes:
+            file = home.pipeline / "reports" / "data_report.html"
+            file.write_bytes(render(home, outcomes).encode())
+            return file
+    raise UsageError(
+        f'Pipeline "{home.config.name}" has curated nothing yet. Start with: lakemill run --until tokenize'
+    )
+
+
+def render(home: Home, outcomes: Mapping[str, Outcome]) -> str:
+    """The page for a run's outcomes by stage, of which `curate` is required."""
+    curated, tables = outcomes["curate"].read(Result), Tables(home)
+    shards = outcomes["tokenize"].read(Tokenized).shards if "tokenize" in outcomes else []
+    findings, rejected = curated.findings, figures.rejections(tables)
+    # Rows that someone asked to remove are not put on show.
+    examples = [each for drops in findings.drops if drops.reason not in rules.ON_REQUEST for each in drops.examples]
+    documents, tokens = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for shard in shards:
+        documents[shard.source, shard.split] += shard.documents
+        tokens[shard.source, shard.split] += shard.tokens
+
+    environment = Environment(
+        loader=PackageLoader("lakemill_etl.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters |= {"number": "{:,}".format, "short": _short, "visible": lambda text: _UNSEEN.sub("�", text)}
+    return environment.get_template("report.html").render(
+        name=home.config.name,
+        curated=curated,
+        findings=findings,
+        funnel=figures.funnel(curated.input, rejected.total(), Counter(curated.dropped)),
+        rejected=rejected.most_common(),
+        texts=excerpts(tables, examples + [cluster.kept for cluster in findings.clusters], _EXCERPT_CHARACTERS),
+        withheld=rules.ON_REQUEST,
+        documents=documents,
+        tokens=tokens,
+        token_lengths=figures.token_lengths(home, shards),
+    )
+
+
+def _short(power: int) -> str:
+    """2 to this power, as in 512 or 16K."""
+    return f"{1 << power % 10}{' KMGT'[power // 10]}".strip()
