@@ -100,3 +100,4 @@ class Champion(Record):
     export: str
     data: Tokenized
     fixed_inputs: dict[str, Any] = {}  # what shaped it beside its config and documents, such as its tokenizer
+    erasures: str = ""  # its `erased` tag: it has read documents that were erased since

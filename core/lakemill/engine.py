@@ -13,6 +13,7 @@ from lakemill import extras, failures, retraining, secrets
 from lakemill.artifacts import Champion
 from lakemill.cache import CacheEntry
 from lakemill.config import Config
+from lakemill.erasures import finished_erasures
 from lakemill.errors import LakemillError, UsageError
 from lakemill.graph import Stage, ancestors, stage_named, stages_until
 from lakemill.home import Home
@@ -30,10 +31,16 @@ def begin_run(config: Config, run_id: str, until: str | None = None, force: Sequ
             raise UsageError(f"--force {name} cannot apply, since the run ends with {until}. Drop one of the two.")
     if not run_id.strip() or not run_id.isprintable():
         raise UsageError("A run id should be printable text, and not empty.")
+    home = Home.open(config)
     spec = RunSpec(
-        run_id=run_id, started=datetime.now(UTC), config=secrets.hide(config.plain()), until=until, force=list(force)
+        run_id=run_id,
+        started=datetime.now(UTC),
+        config=secrets.hide(config.plain()),
+        until=until,
+        force=list(force),
+        erasures=finished_erasures(home),
     )
-    return Run.create(Home.open(config), spec)
+    return Run.create(home, spec)
 
 
 def rejoin_run(config: Config, run_id: str) -> Run:
@@ -86,6 +93,7 @@ def _context(run: Run, stage: Stage) -> StageContext:
         run_id=run.spec.run_id,
         work=work,
         attempt=_new_attempt(work),
+        forced=stage.name in run.spec.force,
         pinned=pin_file.read_json() if pin_file.exists() else None,
         upstream=upstream,
         champion=champion,
@@ -94,6 +102,8 @@ def _context(run: Run, stage: Stage) -> StageContext:
 
 
 def _perform(run: Run, stage: Stage, context: StageContext) -> StageRecord:
+    if finished_erasures(run.home) != run.spec.erasures:
+        raise UsageError("Documents were erased after this run began, and its results may hold them. Start a new run.")
     records = run.records()
     for name in stage.after:
         if records[name].halts:

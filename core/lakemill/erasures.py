@@ -12,10 +12,20 @@ from lakemill.storage import Location
 ERASED = "erased"  # the reason in `rejects`, and the tag on an affected version
 
 
+@dataclass(frozen=True)
+class Selector:
+    kind: str  # doc, origin or contains
+    value: str
+
+
 class ErasedRow(Record):
     source: str
     origin: str
     doc_id: str | None = None  # None for a rejected row
+    key_hash: str | None = None
+
+    def goes_by(self, name: str) -> bool:
+        return name in (self.doc_id, self.origin) or self.key_hash == hashed_key(self.source, name)
 
 
 class Erasure(Record):
@@ -28,7 +38,7 @@ class Erasure(Record):
     reason: str = ""
     selector: str  # which option chose the rows, but not its value
     rows: list[ErasedRow]
-    keys: list[str]  # as `hashed_key` gives them
+    keys: list[str]  # those that are blocked, as `hashed_key` gives them
     affected_models: list[int] = []
 
     @property

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 LIFETIME_SECONDS = 120.0
 _FREE = b"null"
+_given_up: set[str] = set()  # the tokens of this process's leases whose release could not be written, as on a full disk
 
 
 class LeaseTaken(LakemillError):
@@ -36,7 +37,7 @@ class Holder:
     expires: float
 
     def is_alive(self) -> bool:
-        if time.time() > self.expires:
+        if time.time() > self.expires or self.token in _given_up:
             return False
         if self.machine != _machine():
             return True
@@ -75,8 +76,10 @@ class Lease:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._done.set()
         self._heartbeat.join()
-        with suppress(OSError, LakemillError):  # an unreleased lease expires
+        try:
             self._write_if_mine(_FREE)
+        except (OSError, LakemillError):  # for other processes it expires
+            _given_up.add(self._me.token)
 
     def confirm(self) -> None:
         """Call before publishing: fails if this process stalled for so long that another took over."""

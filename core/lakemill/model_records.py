@@ -29,6 +29,10 @@ def write_model_record(home: Home, record: ModelRecord) -> None:
     _file(home, record.model_id).write_bytes(record.model_dump_json(indent=1).encode())
 
 
+def all_model_records(home: Home) -> list[ModelRecord]:
+    return [ModelRecord.model_validate_json(file.read_bytes()) for file in (home.pipeline / "models").children()]
+
+
 def read_model_record(home: Home, model_id: str | None) -> ModelRecord | None:
     """None for a version that was registered by hand, or from another `home`."""
     if not model_id or not model_id.replace("-", "").isalnum() or not _file(home, model_id).exists():

@@ -8,6 +8,7 @@ import numpy as np
 
 from lakemill.artifacts import Champion, Shard, Tokenized
 from lakemill.config import Config
+from lakemill.erasures import ERASED
 from lakemill.errors import UsageError
 from lakemill.home import Home
 from lakemill.model_records import read_model_record
@@ -45,6 +46,7 @@ def find_champion(registry: Registry, scratch: Location) -> Champion | None:
         export=export,
         data=record.tokenized,
         fixed_inputs=record.fixed_inputs,
+        erasures=version.tags.get(ERASED, ""),
     )
 
 
@@ -60,6 +62,12 @@ def continues_from(champion: Champion | None, config: Config) -> bool:
         log.warning(
             "The %s config differs from the champion's, so this run trains from scratch.", " and ".join(sorted(changed))
         )
+    elif champion.erasures and not config.retrain.allow_erased_parent:
+        raise UsageError(
+            f"The champion, version {champion.version}, has read documents that were erased since, and a model that "
+            "continues from it would inherit them. Run once with --set retrain.mode=scratch, or set "
+            "retrain.allow_erased_parent to true."
+        )
     return not changed
 
 
@@ -69,7 +77,7 @@ def reason_to_wait(context: StageContext, fixed_inputs: dict[str, Any]) -> str |
     wanted = config.retrain.min_new_documents
     if champion is None or wanted == 0 or _changed_sections(champion, config):
         return None
-    if champion.fixed_inputs != fixed_inputs:
+    if champion.fixed_inputs != fixed_inputs or (champion.erasures and context.parent is None):
         return None
     shards = context.upstream["tokenize"].read(Tokenized).shards
     before, now = doc_ids(context.home, champion.data.shards), doc_ids(context.home, shards)

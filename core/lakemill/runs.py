@@ -26,6 +26,7 @@ class RunSpec(Record):
     config: dict[str, Any]  # resolved, without its secrets
     until: str | None = None
     force: list[str] = []
+    erasures: list[str] = []  # those that came before it
 
 
 class StageRecord(Record):

@@ -55,6 +55,7 @@ class StageContext:
     upstream: Mapping[str, Outcome] = field(default_factory=dict)  # every earlier stage of this run, by name
     champion: Champion | None = None
     parent: Champion | None = None  # the champion, when this run continues from it
+    forced: bool = False  # by --force: reuse no earlier file
     confirm_lease: Callable[[], None] = lambda: None  # call before changing anything shared, such as an alias
 
     @property

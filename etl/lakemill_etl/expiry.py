@@ -1,4 +1,4 @@
-"""Expiring old snapshots and deleting the files that nothing needs, for `gc`."""
+"""Expiring old snapshots and deleting the files that nothing needs, for `gc` and `erase`."""
 
 import logging
 import os
@@ -10,6 +10,7 @@ from pyiceberg.table.snapshots import Snapshot
 from lakemill.home import Home
 from lakemill_etl.curation import history
 from lakemill_etl.ingestion import ledger as ledgers
+from lakemill_etl.lineage.retired import retire
 from lakemill_etl.tables.fileio import from_iceberg
 from lakemill_etl.tables.schemas import SCHEMAS
 from lakemill_etl.tables.store import CURATED_WITH, RAW_TAG, Tables, existing_table
@@ -30,18 +31,29 @@ def expire(home: Home, keep: set[int], dry_run: bool) -> int:
         if curated := found.get("curated"):
             summaries = [snapshot.summary or {} for snapshot in _staying(curated, keep)]
             keep = keep | {int(summary.get(key) or 0) for summary in summaries for key in CURATED_WITH.values()}
-        return sum(_expire_table(tables, name, table, keep, dry_run) for name, table in found.items())
+        return sum(_expire_table(tables, name, table, _staying(table, keep), dry_run) for name, table in found.items())
 
 
-def _expire_table(tables: Tables, name: str, table: Table, keep: set[int], dry_run: bool) -> int:
-    staying = _staying(table, keep)
+def expire_holding(tables: Tables, files: set[str]) -> None:
+    """Expire the snapshots that hold any of these files, named or not. The caller holds the writers' lease."""
+    for name in SCHEMAS:
+        if table := tables.find(name):
+            listings = ((each, tables.parts(table, each.snapshot_id)) for each in table.snapshots())
+            staying = [each for each, parts in listings if not any(part.uri in files for part in parts)]
+            _expire_table(tables, name, table, staying, dry_run=False)
+
+
+def _expire_table(tables: Tables, name: str, table: Table, staying: list[Snapshot], dry_run: bool) -> int:
     going = {snapshot.snapshot_id for snapshot in table.snapshots()} - {snapshot.snapshot_id for snapshot in staying}
     with tables.errors():
         needed = {_canonical(uri) for uri in _needed(tables, name, table, staying)}
         unneeded = [info for info in tables.folder(name).walk() if _canonical(info.uri) not in needed]
         if going and not dry_run:
+            if name == "raw":
+                kept = {part.uri for each in staying for part in tables.parts(table, each.snapshot_id)}
+                retire(tables, {part.uri for each in going for part in tables.parts(table, each)} - kept, kept)
             for tag in [tag for tag, reference in table.refs().items() if reference.snapshot_id in going]:
-                table.manage_snapshots().remove_tag(tag).commit()
+                table.manage_snapshots().remove_tag(tag).commit()  # a branch goes the same way
             table.maintenance.expire_snapshots().by_ids(sorted(going)).commit()
     for info in unneeded if not dry_run else ():
         file = tables.home.locate(info.uri)

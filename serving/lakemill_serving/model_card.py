@@ -3,17 +3,22 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from lakemill.home import Home
+from lakemill.lineage.steps import trace_steps
 from lakemill.model_records import ModelRecord
 from lakemill_serving.gate import Verdict
 
+_SPIKES_LISTED, _DOCUMENTS_LISTED = 5, 3
 
-def model_card(name: str, record: ModelRecord, verdict: Verdict | None = None) -> str:
+
+def model_card(home: Home, record: ModelRecord, verdict: Verdict | None = None) -> str:
     parts = [
-        _opening(name, record),
+        _opening(home.config.name, record),
         *(_verdict(verdict) if verdict else ()),
         *_data(record),
+        *(_spikes(home, record) if record.trained.spikes else ()),
         "### Samples",
-        "\n".join(_verbatim(sample.prompt + sample.text) for sample in record.evaluated.samples),
+        "\n".join(f"- {_verbatim(sample.prompt + sample.text)}" for sample in record.evaluated.samples),
         "### Checkpoints",
         "\n".join(f"- Step {point.step}: `{point.uri}`" for point in record.trained.checkpoints),
         "The source run has the loss curves and params, and tags the checkpoints that `lakemill gc` has not freed.",
@@ -64,13 +69,29 @@ def _data(record: ModelRecord) -> Iterator[str]:
     yield _table(["Source", "Training documents", "Tokens", "Held-out bits per byte"], rows)
 
 
+def _spikes(home: Home, record: ModelRecord) -> Iterator[str]:
+    """By id and origin only: a card holds no document's text or key, so that erasure has none to remove."""
+    rises = record.trained.spikes
+    largest = sorted(sorted(rises, key=lambda step: -rises[step])[:_SPIKES_LISTED])
+    yield "### Loss spikes"
+    yield f"Flagged steps: {len(rises):,}. `lakemill trace step N` lists all the documents of one. The worst:"
+    yield "\n".join(
+        f"- Step {trace.step} (+{rises[trace.step]:.2f}): "
+        + "; ".join(
+            f"{_verbatim(each.origin or each.source)} `{each.doc_id or each.source}`, loss {each.loss or 0:.2f}"
+            for each in trace.documents[:_DOCUMENTS_LISTED]
+        )
+        for trace in trace_steps(home, record, largest)
+    )
+
+
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
     title, *body = (f"| {' &emsp; | '.join(cells)} |" for cells in [header, *rows])  # MLflow's UI pads no cell
     return "\n".join([title, "| --- " * len(header) + "|", *body])
 
 
 def _verbatim(text: str) -> str:
-    """Generated text on one line, in a code span that nothing in it can close."""
+    """Text on one line, in a code span that nothing in it can close."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
     fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
-    return f"- {fence} {line} {fence}"
+    return f"{fence} {line} {fence}"

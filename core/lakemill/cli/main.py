@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from lakemill import failures, secrets
-from lakemill.cli import data, infra, inspect, models, operate, pipeline, serve, start
+from lakemill.cli import data, erase, infra, inspect, lineage, models, operate, pipeline, serve, start
 from lakemill.cli.options import print_json
 from lakemill.progress import console
 
@@ -32,12 +32,14 @@ for command in (
     operate.up,
     operate.trigger,
     operate.gc,
+    erase.erase,
     models.generate,
     serve.serve,
 ):
     app.command()(command)
 app.add_typer(data.app, name="data")
 app.add_typer(models.app, name="models")
+app.add_typer(lineage.app, name="trace")
 app.add_typer(inspect.app, name="inspect")
 app.add_typer(infra.app, name="infra")
 

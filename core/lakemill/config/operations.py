@@ -55,6 +55,7 @@ class Retrain(Section):
     mode: Literal["scratch", "continue"] = "scratch"
     replay: Annotated[Share, Field(lt=1)] = 0.3
     min_new_documents: Whole = 1
+    allow_erased_parent: bool = False
 
 
 class Evaluate(Section):

@@ -50,7 +50,7 @@ class History:
     @classmethod
     @contextmanager
     def locked(cls, registry: Registry) -> Iterator["History"]:
-        with registry.home.lease("champion", f"a change of champion by {_actor()}") as lease:
+        with registry.home.lease("champion", f"a change of champion by {actor()}") as lease:
             yield cls(registry, lease)
 
     def succession(self) -> list[int]:
@@ -115,10 +115,10 @@ def _event(
     action: Literal["promote", "rollback"], version: int, previous: int | None, why: str, who: str | None = None
 ) -> Event:
     when = datetime.now(UTC).replace(microsecond=0)
-    return Event(action=action, version=version, previous=previous, who=who or _actor(), when=when, why=why)
+    return Event(action=action, version=version, previous=previous, who=who or actor(), when=when, why=why)
 
 
-def _actor() -> str:
+def actor() -> str:
     try:
         return os.environ.get(ACTOR_VARIABLE) or getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name

@@ -4,6 +4,7 @@ import numpy as np
 
 from lakemill import retraining
 from lakemill.artifacts import Curated
+from lakemill.erasures import ERASED
 from lakemill.hashing import digest
 from lakemill.model_records import read_model_record
 from lakemill.stage import Outcome, StageContext
@@ -21,9 +22,10 @@ def run(context: StageContext) -> Outcome:
         version = registry.resolve(str(context.upstream["register"].outputs["version"]))
         history = History(registry)
         basis = _basis(context, history.champion)
-        if settled := _settled(version, history, basis):
+        champion = registry.resolve(str(history.champion)) if history.champion else None
+        if settled := _settled(version, history, basis, _cleanses(version, champion)):
             return _outcome(Verdict(promoted=False, reason=settled), history.champion, idle=True)
-        verdict = _verdict(context, registry, version, history)
+        verdict = _verdict(context, registry, version, champion, history)
         # Scoring is slow, so it happens outside the lease: a rollback must never wait for it.
         with History.locked(registry) as current:
             if current.champion != history.champion or current.rolled_back() != history.rolled_back():
@@ -42,7 +44,11 @@ def _basis(context: StageContext, champion: int | None) -> str:
     return digest([champion, held_out, context.config.evaluate.max_megabytes_per_source, context.config.gate.plain()])
 
 
-def _settled(version: Version, history: History, basis: str) -> str | None:
+def _cleanses(version: Version, champion: Version | None) -> bool:
+    return champion is not None and ERASED in champion.tags and ERASED not in version.tags
+
+
+def _settled(version: Version, history: History, basis: str, cleanses: bool) -> str | None:
     """Why there is nothing to judge, if there is not."""
     number = version.number
     by_hand = f"so only `lakemill models promote {number}` promotes it again."
@@ -50,6 +56,8 @@ def _settled(version: Version, history: History, basis: str) -> str | None:
         return f"Version {number} is already the champion."
     if number in history.rolled_back():
         return f"Version {number} was rolled back, {by_hand}"
+    if cleanses:
+        return None
     if history.champion is not None and number in history.succession():
         return f"Version {number} was champion and has been replaced, {by_hand}"
     if version.tags.get(_BASIS_TAG) == basis:
@@ -57,7 +65,9 @@ def _settled(version: Version, history: History, basis: str) -> str | None:
     return None
 
 
-def _verdict(context: StageContext, registry: Registry, version: Version, history: History) -> Verdict:
+def _verdict(
+    context: StageContext, registry: Registry, version: Version, champion: Version | None, history: History
+) -> Verdict:
     record = read_model_record(context.home, version.model_id)
     while record is not None:
         if record.parent_version in history.rolled_back():
@@ -65,9 +75,15 @@ def _verdict(context: StageContext, registry: Registry, version: Version, histor
                 promoted=False, reason=f"It descends from version {record.parent_version}, which was rolled back."
             )
         record = read_model_record(context.home, record.parent_model_id)
-    if history.champion is None:
+    if champion is None:
         return Verdict(promoted=True, reason="There was no champion to beat.")
-    return _compare(context, registry, version, registry.resolve(str(history.champion)))
+    if _cleanses(champion, version):
+        return Verdict(promoted=False, reason=f"It has read erased documents, and version {champion.number} has not.")
+    verdict = _compare(context, registry, version, champion)
+    if _cleanses(version, champion) and not verdict.promoted:
+        reason = f"Version {champion.number} has read erased documents, and this one has not. {verdict.reason}"
+        return verdict.model_copy(update={"promoted": True, "reason": reason})
+    return verdict
 
 
 def _compare(context: StageContext, registry: Registry, challenger: Version, champion: Version) -> Verdict:
@@ -105,7 +121,7 @@ def _publish(context: StageContext, registry: Registry, version: Version, verdic
             "gate.least_improvement": f"{verdict.least_improvement:.6f}",
         }
     record = read_model_record(context.home, version.model_id)
-    card = model_card(registry.name, record, verdict) if record else None
+    card = model_card(context.home, record, verdict) if record else None
     registry.annotate(version.number, tags, card)
     if card and version.mlflow_run_id:
         with registry.connection.client() as client:

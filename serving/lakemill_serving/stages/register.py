@@ -5,6 +5,7 @@ from importlib.metadata import version as installed_version
 
 from lakemill import secrets
 from lakemill.artifacts import Curated, Evaluated, Tokenized, Trained
+from lakemill.erasures import ERASED
 from lakemill.model_records import ModelRecord, read_model_record, write_model_record
 from lakemill.stage import Outcome, StageContext
 from lakemill.tracking.registry import Registry, Version
@@ -70,7 +71,7 @@ def _complete_run(registry: Registry, context: StageContext, record: ModelRecord
 
 def _add_version(registry: Registry, context: StageContext, record: ModelRecord) -> Version:
     tracked = _complete_run(registry, context, record)
-    card = model_card(registry.name, record)
+    card = model_card(context.home, record)
     log_model(registry.connection, tracked.id, context.home.locate(record.trained.export).fetch())
     with registry.connection.client() as client:
         client.log_text(tracked.id, card, "model_card.md")
@@ -83,6 +84,7 @@ def _add_version(registry: Registry, context: StageContext, record: ModelRecord)
         "iceberg.snapshot_id": curated.snapshot_id,
         "iceberg.raw_snapshot_id": curated.raw_snapshot_id,
         "parent_version": record.parent_version,
+        ERASED: (context.parent and context.parent.erasures) or None,
         **{f"kafka.offsets.{source}": json.dumps(offsets)[:5000] for source, offsets in curated.kafka_offsets.items()},
     }
     context.confirm_lease()

@@ -128,7 +128,6 @@ def run_on_a_disk_that_fills(folder):
         except lakemill.LakemillError as error:
             errors[stage.name] = str(error)
         ballast.unlink()
-        print(stage.name, time.strftime("%X"), errors.get(stage.name), file=sys.stderr)
         if stage.name in errors:
             run_stage(run, stage)
     print(json.dumps({"errors": errors, "state": state(config, run.result().model_dump())}))

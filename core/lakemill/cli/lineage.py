@@ -1,0 +1,152 @@
+"""The `trace` commands."""
+
+import json
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lakemill import extras
+from lakemill.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, SetOption, open_home, print_json
+
+if TYPE_CHECKING:
+    from lakemill.lineage.ancestry import ModelTrace
+
+app = typer.Typer(help="Follow a document to the models that read it, and back.", no_args_is_help=True)
+
+_FATES = {
+    "trained": "trained on",
+    "in_dataset": "in the training data, but no registered version has read it",
+    "held_out": "held out",
+    "ingested": "ingested, and not yet curated",
+}
+
+
+@app.command()
+def doc(
+    name: Annotated[str, typer.Argument(metavar="ID_OR_KEY", help="A doc_id, a key, or an origin.")],
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show where a document came from, what became of it, and which steps of which versions read it."""
+    from lakemill.cli.reports import print_table
+
+    trace = extras.load("lakemill_etl.lineage.fates").trace_document(open_home(config, overrides), name)
+    if as_json:
+        print_json(trace.model_dump(mode="json"))
+        return
+    rows = [("doc_id", trace.doc_id), ("key", trace.key), ("source", trace.source), ("origin", trace.origin)]
+    rows.append(("fate", _fate(trace.fate, trace.reason, trace.duplicate_of)))
+    rows += [("also", f"{o.source} {o.origin}: {_fate(o.fate, o.reason, o.duplicate_of)}") for o in trace.others[:20]]
+    rows.append(("", f"and {len(trace.others) - 20:,} more" if len(trace.others) > 20 else None))
+    print_table(None, [row for row in rows if row[1] is not None])
+    splits, consumers = {d.version: d.split for d in trace.datasets}, {m.version: m for m in trace.models}
+    if versions := sorted(splits | consumers):
+        print()
+        steps = {number: _runs(each.steps) for number, each in consumers.items()}
+        parents = {number: ", ".join(map(str, each.inherited_from)) for number, each in consumers.items()}
+        lines = ((n, splits.get(n, "no"), parents.get(n, ""), steps.get(n) or "none") for n in versions)
+        print_table(("version", "in its dataset", "inherits it from", "steps that read it"), lines)
+
+
+@app.command()
+def step(
+    number: Annotated[int, typer.Argument(metavar="N", help="Steps count from 1.")],
+    model: Annotated[str, typer.Option(metavar="REF", help="A version number or an alias.")] = "champion",
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the documents of one training step, with the highest loss first."""
+    from lakemill.cli.reports import print_table
+    from lakemill.lineage.steps import trace_steps
+    from lakemill.lineage.versions import recorded
+    from lakemill.tracking.registry import Registry
+
+    home = open_home(config, overrides)
+    version, record = recorded(Registry(home), model)
+    [trace] = trace_steps(home, record, [number])
+    if as_json:
+        print_json({"version": version.number} | trace.model_dump(mode="json"))
+        return
+    loss = "" if trace.loss is None else f": loss {trace.loss:.3f}" + ", a spike" * trace.spike
+    print(f"Step {number:,} of version {version.number}{loss}. It read {len(trace.documents):,} documents.")
+    rows = (
+        (
+            "" if each.loss is None else f"{each.loss:.3f}",
+            each.doc_id or "",
+            each.source,
+            each.origin or "",
+            "(erased)" if each.erased else each.key or "",
+            ", ".join(f"{span.start}-{span.start + span.tokens - 1}" for span in each.spans),
+        )
+        for each in trace.documents
+    )
+    print_table(("loss", "doc_id", "source", "origin", "key", "tokens"), rows)
+
+
+@app.command("model")
+def model_command(
+    ref: Annotated[str, typer.Argument(metavar="REF", help="A version number or an alias.")] = "champion",
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what a version was made from, and what changed since its parent."""
+    from lakemill.cli.reports import print_table
+    from lakemill.config import Config
+    from lakemill.lineage.ancestry import trace_model
+    from lakemill.tracking.registry import Registry
+
+    home = open_home(config, overrides)
+    trace = trace_model(Registry(home), ref)
+    if as_json:
+        print_json(trace.model_dump(mode="json"))
+        return
+    defaults = Config(name=home.config.name, sources=home.config.sources).recipe() | {"weights": {}}
+    print_table(None, [row for row in _model_facts(trace, defaults) if row[1]])
+    print()
+    rows = (
+        (name, *("" if count is None else f"{count:,}" for count in use.model_dump().values()))
+        for name, use in trace.sources.items()
+    )
+    print_table(("source", "documents", "held out", "tokens", "tokens read"), rows)
+    if changes := trace.changes:
+        counts = f"{changes.documents_added:,} documents added, {changes.documents_removed:,} removed"
+        print(f"\nSince version {changes.against}: {counts}.")
+        for key, (before, after) in changes.config.items():
+            print(f"  {key}: {json.dumps(before)} to {json.dumps(after)}")
+
+
+def _model_facts(trace: "ModelTrace", defaults: dict[str, Any]) -> list[tuple[str, str]]:
+    chosen = [
+        f"{section}.{key}={json.dumps(value)}"
+        for section, values in trace.config.items()
+        for key, value in values.items()
+        if value != defaults.get(section, {}).get(key)
+    ]
+    snapshots = f"{trace.table} at snapshot {trace.snapshot_id}, from raw at snapshot {trace.raw_snapshot_id}"
+    return [
+        ("version", f"{trace.version} {', '.join(trace.aliases)}"),
+        ("ancestors", ", ".join(map(str, trace.ancestors)) or "none"),
+        ("erasures", " ".join(trace.erasures)),
+        ("made by", f"run {trace.run_id}, lakemill {trace.lakemill_version}"),
+        ("data", snapshots if trace.snapshot_id else ""),
+        *((f"offsets of {name}", json.dumps(offsets)) for name, offsets in trace.kafka_offsets.items()),
+        ("training", f"{trace.steps:,} steps, {trace.tokens:,} tokens"),
+        ("loss spikes", _runs(trace.spikes)),
+        ("config", " ".join(chosen) or "the defaults"),
+    ]
+
+
+def _fate(fate: str, reason: str | None, duplicate_of: str | None) -> str:
+    return _FATES.get(fate, fate) + (f" of {duplicate_of}" if duplicate_of else "") + (f" ({reason})" if reason else "")
+
+
+def _runs(steps: Sequence[int], most: int = 40) -> str:
+    """1, 2, 3, 7 as "1-3, 7"."""
+    groups = [[n for _, n in group] for _, group in groupby(enumerate(steps), lambda pair: pair[1] - pair[0])]
+    shown = [str(group[0]) if len(group) == 1 else f"{group[0]}-{group[-1]}" for group in groups[:most]]
+    return ", ".join(shown) + (f" and {sum(map(len, groups[most:])):,} more" if len(groups) > most else "")

@@ -1,0 +1,107 @@
+"""`trace model`: what a version was made from, and how that differs from its parent."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lakemill import retraining
+from lakemill.artifacts import Record
+from lakemill.erasures import ERASED
+from lakemill.home import Home
+from lakemill.lineage.replay import Replay
+from lakemill.lineage.versions import Versions, recorded
+from lakemill.model_records import ModelRecord
+from lakemill.tracking.registry import Registry
+
+
+class SourceUse(Record):
+    documents: int | None  # in the train split; None for an `indexed` source
+    held_out_documents: int | None
+    tokens: int  # that training could draw on
+    consumed_tokens: int
+
+
+class Changes(Record):
+    against: int  # the parent, or for a model trained afresh the version before it
+    config: dict[str, tuple[Any, Any]]  # before, after
+    documents_added: int
+    documents_removed: int
+
+
+class ModelTrace(Record):
+    version: int
+    aliases: list[str]
+    run_id: str
+    lakemill_version: str
+    ancestors: list[int]  # nearest first
+    erasures: list[str]
+    table: str
+    snapshot_id: int | None
+    raw_snapshot_id: int | None
+    kafka_offsets: dict[str, dict[str, int]]
+    sources: dict[str, SourceUse]
+    steps: int
+    tokens: int
+    spikes: list[int]
+    config: dict[str, Any]
+    changes: Changes | None
+
+
+def trace_model(registry: Registry, ref: str) -> ModelTrace:
+    version, record = recorded(registry, ref)
+    versions, curated = Versions(registry), record.curated
+    ancestors = list(versions.ancestors(record))
+    older = [(each.number, earlier) for each, earlier in versions.known[::-1] if each.number < version.number]
+    compared = ancestors or older
+    return ModelTrace(
+        version=version.number,
+        aliases=list(version.aliases),
+        run_id=record.run_id,
+        lakemill_version=record.lakemill_version,
+        ancestors=[number for number, _ in ancestors],
+        erasures=version.tags.get(ERASED, "").split(),
+        table=curated.table,
+        snapshot_id=curated.snapshot_id,
+        raw_snapshot_id=curated.raw_snapshot_id,
+        kafka_offsets=curated.kafka_offsets,
+        sources=_sources(registry.home, record),
+        steps=record.trained.steps,
+        tokens=record.trained.tokens,
+        spikes=sorted(record.trained.spikes),
+        config=record.recipe,
+        changes=_changes(registry.home, *compared[0], record) if compared else None,
+    )
+
+
+def _sources(home: Home, record: ModelRecord) -> dict[str, SourceUse]:
+    plan, uses = Replay(home, record).plan, {}
+    for source in dict.fromkeys(stream.source for stream in plan.streams):
+        streams = [pair for pair in zip(plan.streams, plan.draws(), strict=True) if pair[0].source == source]
+        shards = [shard for shard in record.tokenized.shards if shard.source == source]
+        trained = sum(shard.documents for shard in shards if shard.split == "train")
+        uses[source] = SourceUse(
+            documents=trained if shards else None,
+            held_out_documents=sum(shard.documents for shard in shards) - trained if shards else None,
+            tokens=sum(stream.tokens for stream, _ in streams),
+            consumed_tokens=sum(draws for _, draws in streams) * plan.seq_len,
+        )
+    return uses
+
+
+def _changes(home: Home, number: int, earlier: ModelRecord, record: ModelRecord) -> Changes:
+    before, after = (np.unique(retraining.doc_ids(home, each.tokenized.shards)) for each in (earlier, record))
+    shared = len(np.intersect1d(before, after, assume_unique=True))
+    old, new = (dict(_settings(each)) for each in (earlier, record))
+    return Changes(
+        against=number,
+        config={key: (old.get(key), new.get(key)) for key in sorted(old | new) if old.get(key) != new.get(key)},
+        documents_added=len(after) - shared,
+        documents_removed=len(before) - shared,
+    )
+
+
+def _settings(record: ModelRecord) -> Iterator[tuple[str, Any]]:
+    yield "lakemill_version", record.lakemill_version
+    for section, values in record.recipe.items():
+        yield from ((f"{section}.{key}", value) for key, value in values.items())

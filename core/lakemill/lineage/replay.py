@@ -1,0 +1,92 @@
+"""One model's training data, replayed from its plan and its shards' sidecars. No token is read."""
+
+import io
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lakemill.errors import LakemillError
+from lakemill.home import Home
+from lakemill.indexed.order import Documents, SampleOrder
+from lakemill.indexed.plan import DataPlan, Part, Stream
+from lakemill.indexed.samples import StoredShard
+from lakemill.lineage.inverse import draws_of, step_of
+from lakemill.lineage.sidecars import Sidecars
+from lakemill.model_records import ModelRecord
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A run of one document's tokens in one sample."""
+
+    sample: int  # its row in the step's global batch
+    position: int  # within the sample
+    source: str
+    doc_id: str | None  # None in an `indexed` source
+    place: str  # PREFIX#NUMBER of the document
+    start: int
+    tokens: int
+
+
+class Replay:
+    def __init__(self, home: Home, record: ModelRecord, sidecars: Sidecars | None = None) -> None:
+        self._home, self._sidecars = home, sidecars or Sidecars(home)
+        self._own = {shard.prefix for shard in record.tokenized.shards}
+        self.plan = DataPlan.model_validate_json(self._read(record.trained.data_plan))
+
+    def readings(self, step: int) -> Iterator[Reading]:
+        streams = self.plan.streams
+        opened = [self._open(stream) for stream in streams]
+        order = SampleOrder([documents for documents, _, _ in opened], self.plan.seq_len, self.plan.seed)
+        for row, sample in enumerate(self.plan.samples(step)):
+            position = 0
+            for span in order.spans(sample):
+                stream, (_, parts, numbers) = streams[span.stream], opened[span.stream]
+                prefix, number = stream.parts[parts.item(span.document)].prefix, numbers.item(span.document)
+                doc_id = self._sidecars.doc_id(prefix, number) if prefix in self._own else None
+                yield Reading(row, position, stream.source, doc_id, f"{prefix}#{number}", span.start, span.tokens)
+                position += span.tokens
+
+    def steps(self, doc_ids: Collection[str]) -> list[int]:
+        """The steps that read a token of any of these documents."""
+        draws = self._draws(doc_ids)
+        return sorted({step_of(self.plan, stream, draw) for stream, found in draws for draw in found.tolist()})
+
+    def consumed_any(self, doc_ids: Collection[str]) -> bool:
+        return any(len(found) for _, found in self._draws(doc_ids))
+
+    def _draws(self, doc_ids: Collection[str]) -> Iterator[tuple[int, np.ndarray]]:
+        for position, stream in enumerate(self.plan.streams):
+            own = [(index, part.prefix) for index, part in enumerate(stream.parts) if part.prefix in self._own]
+            hits = {index: found for index, prefix in own if len(found := self._sidecars.find(prefix, doc_ids))}
+            if hits:
+                documents, parts, numbers = self._open(stream)
+                chosen = []
+                for index, found in hits.items():
+                    first, stop = np.searchsorted(parts, [index, index + 1])
+                    chosen.append(first + np.flatnonzero(np.isin(numbers[first:stop], found)))
+                yield position, draws_of(self.plan, position, documents, np.concatenate(chosen))
+
+    def _open(self, stream: Stream) -> tuple[Documents, np.ndarray, np.ndarray]:
+        """The stream's documents, and for each its part and its number in that part's shard."""
+        chosen = [self._chosen(part) for part in stream.parts]
+        parts = np.repeat(np.arange(len(chosen), dtype=np.int32), [len(numbers) for numbers, _ in chosen])
+        numbers, lengths = map(np.concatenate, zip(*chosen, strict=True))
+        return Documents(stream.name, stream.weight, lengths), parts, numbers
+
+    def _chosen(self, part: Part) -> tuple[np.ndarray, np.ndarray]:
+        if part.prefix in self._own:
+            lengths = self._sidecars.index(part.prefix).lengths
+        else:
+            lengths = StoredShard(part.prefix, self._home.locate).documents[1]
+        numbers = np.load(io.BytesIO(self._read(part.selection))) if part.selection else np.arange(len(lengths))
+        if numbers.max(initial=-1) >= len(lengths) or lengths[numbers].sum(dtype=np.int64) != part.tokens:
+            raise LakemillError(f"The shard {part.prefix} has changed since this model read it. Restore it.")
+        return numbers, lengths[numbers]
+
+    def _read(self, uri: str) -> bytes:
+        try:
+            return self._home.locate(uri).read_bytes()
+        except FileNotFoundError:
+            raise LakemillError(f"{uri} is missing, and lineage needs it. Restore it from a backup.") from None

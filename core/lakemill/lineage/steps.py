@@ -1,0 +1,81 @@
+"""`trace step`: the documents of one step, with the worst first."""
+
+from collections import defaultdict
+
+from lakemill import extras
+from lakemill.artifacts import Record
+from lakemill.errors import UsageError
+from lakemill.home import Home
+from lakemill.lineage.losses import SampleLosses
+from lakemill.lineage.replay import Reading, Replay
+from lakemill.model_records import ModelRecord
+
+
+class TokenSpan(Record):
+    sample: int  # its row in the global batch
+    position: int  # within the sample
+    start: int  # within the document
+    tokens: int
+    loss: float | None  # the whole sample's, in nats a token
+
+
+class StepDocument(Record):
+    doc_id: str | None
+    key: str | None = None
+    origin: str | None
+    source: str
+    erased: bool = False
+    tokens: int
+    loss: float | None  # that of its worst sample
+    spans: list[TokenSpan]
+
+
+class StepTrace(Record):
+    step: int
+    loss: float | None
+    spike: bool
+    documents: list[StepDocument]
+
+
+def trace_steps(home: Home, record: ModelRecord, steps: list[int]) -> list[StepTrace]:
+    for step in steps:
+        if not 1 <= step <= record.trained.steps:
+            raise UsageError(f"This model has no step {step}: its steps are 1 to {record.trained.steps:,}.")
+    replay = Replay(home, record)
+    traces = [_trace(home, record, replay, step) for step in steps]
+    if extras.missing("etl"):  # the tables have the keys and origins
+        return traces
+    wanted = {(each.source, each.doc_id) for trace in traces for each in trace.documents if each.doc_id}
+    names = extras.load("lakemill_etl.lineage.naming").name_documents(home, record.curated.snapshot_id, wanted)
+    return [
+        trace.model_copy(
+            update={"documents": [d.model_copy(update=names.get((d.source, d.doc_id), {})) for d in trace.documents]}
+        )
+        for trace in traces
+    ]
+
+
+def _trace(home: Home, record: ModelRecord, replay: Replay, step: int) -> StepTrace:
+    folder = record.trained.sample_losses
+    stored = SampleLosses(home.locate(folder)).of(step) if folder else None
+    losses = [None] * replay.plan.global_batch if stored is None else stored.tolist()
+    by_document: dict[str, list[Reading]] = defaultdict(list)
+    for reading in replay.readings(step):
+        by_document[reading.place].append(reading)
+    documents = []
+    for place, readings in by_document.items():
+        spans = [TokenSpan(**vars(reading), loss=losses[reading.sample]) for reading in readings]
+        spans.sort(key=_badness, reverse=True)
+        doc_id, source = readings[0].doc_id, readings[0].source
+        tokens, origin = sum(span.tokens for span in spans), None if doc_id else place
+        documents.append(
+            StepDocument(doc_id=doc_id, origin=origin, source=source, tokens=tokens, loss=spans[0].loss, spans=spans)
+        )
+    documents.sort(key=lambda document: _badness(document.spans[0]), reverse=True)
+    loss = None if stored is None else float(stored.mean(dtype=float))
+    return StepTrace(step=step, loss=loss, spike=step in record.trained.spikes, documents=documents)
+
+
+def _badness(span: TokenSpan) -> tuple[float, int]:
+    """Documents that share a sample share its loss, so the one that fills more of it comes first."""
+    return span.loss or 0.0, span.tokens

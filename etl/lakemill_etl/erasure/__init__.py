@@ -1,0 +1,1 @@
+"""Removing documents from every place where a pipeline has put them."""

@@ -1,0 +1,1 @@
+"""The tables' side of lineage: where a document came from, and what became of it."""

@@ -1,0 +1,38 @@
+"""The keys and origins of documents that a model's shards know only by id."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from lakemill.erasures import read_erasures
+from lakemill.home import Home
+from lakemill_etl.lineage.retired import retired_files
+from lakemill_etl.lineage.search import NAMING, all_files, among, current_files, search
+from lakemill_etl.tables.store import Tables, existing_table
+
+Name = tuple[str, str]  # a source and a doc_id
+
+
+def name_documents(home: Home, snapshot_id: int | None, wanted: Collection[Name]) -> dict[Name, dict[str, Any]]:
+    """`snapshot_id` is of `curated`. If it has expired, a document goes by the name of a later copy."""
+    names: dict[Name, dict[str, Any]] = {
+        (row.source, row.doc_id): {"origin": row.origin, "erased": True}
+        for erasure in read_erasures(home)
+        for row in erasure.rows[::-1]
+        if row.doc_id and (row.source, row.doc_id) in wanted
+    }
+    found = existing_table(home, "curated")
+    for files in _places(found[0], snapshot_id) if found else ():
+        missing = set(wanted) - names.keys()
+        if not missing or not found:
+            break
+        for row in search(found[0], files, NAMING, among("doc_id", {doc_id for _, doc_id in missing})):
+            names.setdefault((row["source"], row["doc_id"]), {"key": row["key"], "origin": row["origin"]})
+    return names
+
+
+def _places(tables: Tables, snapshot_id: int | None) -> Iterator[list[str]]:
+    curated = tables.load("curated")
+    if snapshot_id and curated.snapshot_by_id(snapshot_id):
+        yield [part.uri for part in tables.parts(curated, snapshot_id)]
+    yield current_files(tables, "curated")
+    yield all_files(tables, "raw") + retired_files(tables)

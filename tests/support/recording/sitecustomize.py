@@ -1,0 +1,18 @@
+"""On PYTHONPATH, this makes every rank save each batch that it is given, and die at a chosen step."""
+
+import os
+
+if "RANK" in os.environ and "RECORD_BATCHES" in os.environ:
+    import numpy as np
+
+    from lakemill_training.trainer import Trainer
+
+    real_step = Trainer.step
+
+    def step(self, number, tokens, *more, **options):
+        if os.environ.get("DIE_AT_STEP") == str(number):
+            os._exit(1)
+        np.save(f"{os.environ['RECORD_BATCHES']}/{number}-{self.samples(number)[0]}-{os.environ['RANK']}.npy", tokens)
+        return real_step(self, number, tokens, *more, **options)
+
+    Trainer.step = step
