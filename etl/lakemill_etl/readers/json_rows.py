@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import accumulate, chain, islice
 from typing import Any, BinaryIO
 
-import msgspec
+from pydantic_core import SchemaValidator, core_schema
 
 from lakemill_etl.readers.encoding import Decoder, peek
 from lakemill_etl.readers.fields import ABSENT, DEFAULT_ID_FIELD, as_key, from_record, lookup
@@ -60,10 +61,11 @@ def read(stream: BinaryIO, decode: Decoder, options: ReadOptions, span: Span | N
 def _records(
     values: Iterator[tuple[int, bytes | None]], decode: Decoder, options: ReadOptions
 ) -> Iterator[tuple[int, Any]]:
+    ordinary_row = fast_reader(options)
     for position, data in values:
         if data is None:
             yield position, too_large(position, options)
-        elif row := ordinary_row(position, data, options):
+        elif row := ordinary_row(position, data):
             yield position, row
         elif (text := decode(data)) is None:
             yield position, undecodable(position, options)
@@ -74,28 +76,33 @@ def _records(
                 yield position, record
 
 
-def ordinary_row(position: int, data: bytes, options: ReadOptions) -> Document | None:
-    """The usual row, faster than `parse` and `from_record` give it. For any other, None."""
-    try:
-        record = msgspec.json.decode(data)
-        text, key = record[options.text_field], record.get(options.id_field or DEFAULT_ID_FIELD)
-    except (msgspec.MsgspecError, ValueError, RecursionError, LookupError, TypeError):
-        return None
-    if type(text) is not str or not text or text.isspace() or len(data) > options.max_document_bytes:
-        return None
-    if type(key) is not str or not key:
-        key = lookup(record, options.id_field or DEFAULT_ID_FIELD)
-        if key is not ABSENT and not (type(key) is int and key):  # other numbers may have been written otherwise
+@cache
+def fast_reader(options: ReadOptions) -> Callable[[int, bytes], Document | None]:
+    """Reads the usual row faster than `parse` and `from_record` do, and gives None for any other."""
+    text_field, id_field = options.text_field, options.id_field or DEFAULT_ID_FIELD
+    # The text goes straight from JSON to UTF-8, in half the time that it takes by way of a str.
+    fields = {text_field: core_schema.typed_dict_field(core_schema.bytes_schema())}
+    decode = SchemaValidator(core_schema.typed_dict_schema(fields, extra_behavior="allow")).validate_json
+
+    def ordinary_row(position: int, data: bytes) -> Document | None:
+        try:
+            record = decode(data)
+        except ValueError:
             return None
-        key = as_key(key)
-    if not _CONTAINERS.isdisjoint(map(type, record.values())) and _may_be_too_deep(data, options):
-        return None
-    utf8 = text.encode()
-    return Document(position, doc_id(utf8), key, utf8)
+        utf8, key = record[text_field], record.get(id_field)
+        if not utf8[:32].decode(errors="ignore").strip() or len(utf8) > options.max_document_bytes:
+            return None
+        if type(key) is not str or not key:
+            key = lookup(record, id_field)
+            if key is not ABSENT and not (type(key) is int and key):  # other numbers may have been written otherwise
+                return None
+            key = as_key(key)
+        is_nested = not _CONTAINERS.isdisjoint(map(type, record.values()))
+        if is_nested and data.count(b"{") + data.count(b"[") > options.max_nesting:
+            return None
+        return Document(position, doc_id(utf8), key, utf8)
 
-
-def _may_be_too_deep(data: bytes, options: ReadOptions) -> bool:
-    return data.count(b"{") + data.count(b"[") > options.max_nesting
+    return ordinary_row
 
 
 def parse(position: int, text: str, options: ReadOptions) -> list[Any] | Reject:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,10 +14,9 @@ from lakemill_etl.ingestion.batches import RowBuffer
 from lakemill_etl.ingestion.ledger import Input, Ledger
 from lakemill_etl.ingestion.outcome import Tally, erased
 from lakemill_etl.readers.fields import as_key, from_record
-from lakemill_etl.readers.json_rows import ordinary_row, parse
+from lakemill_etl.readers.json_rows import fast_reader, parse
 from lakemill_etl.readers.rows import Document, ReadOptions, Reject, Row, doc_id, document, too_large
 from lakemill_etl.streaming.position import fingerprint
-from lakemill_etl.tables.parts import text_bytes
 from lakemill_etl.tables.schemas import SCHEMAS
 
 _ROW_OVERHEAD = 300
@@ -25,11 +25,58 @@ _TOMBSTONE = Document(_ROW, doc_id(b""), None, b"")
 _LAST_MILLISECOND = 253_402_300_799_999  # of the year 9999; producers may write any number
 
 
+@dataclass
+class _Columns:
+    """The accepted messages. Their texts become Arrow at once, so that the next poll reuses their memory."""
+
+    texts: list[pa.Array] = field(default_factory=list)
+    doc_ids: list[str] = field(default_factory=list)
+    value_ids: list[str | None] = field(default_factory=list)
+    message_keys: list[str | None] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    times: list[int | None] = field(default_factory=list)
+
+    def extend(self, name: str, messages: list[ConsumerRecord], rows: list[Row]) -> int:
+        """Returns the size of their text."""
+        _, doc_ids, value_ids, texts = zip(*rows, strict=True)
+        self.texts.append(pa.array(texts, pa.large_binary()).view(pa.large_string()))
+        self.doc_ids += doc_ids
+        self.value_ids += value_ids
+        self.message_keys += [as_key(message.key) for message in messages]
+        self.inputs += [name] * len(rows)
+        self.offsets += [message.offset for message in messages]
+        self.times += [message.timestamp for message in messages]
+        return sum(map(len, texts))
+
+    def as_arrow(self, source: str, generation: int, *, has_id_field: bool) -> pa.Table:
+        if not self.texts:
+            return SCHEMAS["raw"].empty_table()
+        keys, ids, inputs = (pa.array(each, pa.string()) for each in (self.message_keys, self.value_ids, self.inputs))
+        offsets, times = pa.array(self.offsets, pa.int64()), pa.array(self.times, pa.int64())
+        plausible = pc.and_(pc.greater_equal(times, 0), pc.less_equal(times, _LAST_MILLISECOND))
+        text = pa.chunked_array(self.texts)
+        columns = {
+            "doc_id": pa.array(self.doc_ids, pa.string()),
+            "key": pc.coalesce(ids, keys) if has_id_field else pc.coalesce(keys, ids),
+            "origin": pc.binary_join_element_wise(inputs, offsets.cast(pa.string()), "@"),
+            "text": text,
+            "source": pa.repeat(source, len(text)),
+            "input": inputs,
+            "position": offsets,
+            "generation": pa.repeat(generation, len(text)),
+            "update_key": pc.coalesce(keys, ids) if has_id_field else keys,
+            "timestamp": pc.if_else(plausible, times, None).cast(pa.timestamp("ms", "UTC")),
+            "tombstone": pc.equal(pc.binary_length(text), 0),  # no document is empty
+        }
+        return pa.table(columns)
+
+
 class Batch:
     def __init__(self, kafka: Kafka, options: ReadOptions, blocklist: Blocklist) -> None:
         self._is_json, self._options, self._blocklist = kafka.value == "json", options, blocklist
-        self._max_row_bytes = options.max_row_bytes
-        self._raw: list[pa.Table] = []
+        self._max_row_bytes, self._ordinary_row = options.max_row_bytes, fast_reader(options)
+        self._raw = _Columns()
         self._rejects = RowBuffer("rejects", ("origin", "reason", "detail", "input", "position"))
         self._accepted: Counter[str] = Counter()
         self._text_bytes: Counter[str] = Counter()
@@ -40,7 +87,7 @@ class Batch:
         self.size = 0
 
     def add(self, name: str, messages: list[ConsumerRecord]) -> None:
-        """Take one partition's messages. They become Arrow at once, so that their memory is reused by the next."""
+        """Take one partition's messages."""
         if not messages:
             return
         self._last[name] = messages[-1]
@@ -59,43 +106,17 @@ class Batch:
             messages = [message for message, row in zip(messages, rows, strict=True) if isinstance(row, Document)]
             rows = [row for row in rows if isinstance(row, Document)]
         if rows:
-            self._raw.append(table := self._as_arrow(name, messages, rows))
+            size = self._raw.extend(name, messages, rows)
             self._accepted[name] += len(rows)
-            self._text_bytes[name] += (size := text_bytes(table))
+            self._text_bytes[name] += size
             self._last_accepted[name] = messages[-1].offset
             self.tally.accepted += len(rows)
             self.size += size
 
     def tables(self, source: str, generation: int) -> tuple[pa.Table, pa.Table]:
         """The rows for `raw` and for `rejects`."""
-        raw = SCHEMAS["raw"].empty_table()
-        if self._raw:
-            raw = pa.concat_tables(self._raw)
-            for name, value in (("source", source), ("generation", generation)):
-                raw = raw.append_column(name, pa.repeat(value, len(raw)))
+        raw = self._raw.as_arrow(source, generation, has_id_field=self._options.id_field is not None)
         return raw, self._rejects.take(source=source)
-
-    def _as_arrow(self, name: str, messages: list[ConsumerRecord], rows: list[Row]) -> pa.Table:
-        _, doc_ids, value_ids, texts = zip(*rows, strict=True)
-        message_keys = pa.array([as_key(message.key) for message in messages], pa.string())
-        ids = pa.array(value_ids, pa.string())
-        offsets = pa.array([message.offset for message in messages], pa.int64())
-        times = pa.array([message.timestamp for message in messages], pa.int64())
-        plausible = pc.and_(pc.greater_equal(times, 0), pc.less_equal(times, _LAST_MILLISECOND))
-        text = pa.array(texts, pa.large_binary())
-        has_id_field = self._options.id_field is not None
-        columns = {
-            "doc_id": pa.array(doc_ids, pa.string()),
-            "key": pc.coalesce(ids, message_keys) if has_id_field else pc.coalesce(message_keys, ids),
-            "origin": pc.binary_join_element_wise(name, offsets.cast(pa.string()), "@"),
-            "text": text.view(pa.large_string()),
-            "input": pa.repeat(name, len(rows)),
-            "position": offsets,
-            "update_key": pc.coalesce(message_keys, ids) if has_id_field else message_keys,
-            "timestamp": pc.if_else(plausible, times, None).cast(pa.timestamp("ms", "UTC")),
-            "tombstone": pc.equal(pc.binary_length(text), 0),  # no document is empty
-        }
-        return pa.table(columns)
 
     def advance(self, ledger: Ledger, offsets: dict[str, int], generation: int) -> dict[str, Input]:
         """The ledger's inputs once this batch is in."""
@@ -133,7 +154,7 @@ class Batch:
             return document(_ROW, None if value is None else "", None, options)
         if len(value) > self._max_row_bytes:
             return too_large(_ROW, options)
-        if self._is_json and (row := ordinary_row(_ROW, value, options)):
+        if self._is_json and (row := self._ordinary_row(_ROW, value)):
             return row
         try:
             text = value.decode()

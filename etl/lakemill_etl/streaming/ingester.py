@@ -1,5 +1,6 @@
 """Reading one topic into the tables. Any number of these may run at once, and any may be killed at any moment."""
 
+import gc
 import logging
 import threading
 import time
@@ -46,6 +47,8 @@ class Ingester:
     def __enter__(self) -> Self:
         self._topic = self._resources.enter_context(Topic(self._source))
         self._lander = self._resources.enter_context(ThreadPoolExecutor(1))
+        gc.freeze()  # or the garbage that each poll makes has every imported module searched again
+        self._resources.callback(gc.unfreeze)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -14,7 +14,7 @@ from lakemill_etl import health
 from lakemill_etl.expiry import expire
 from lakemill_etl.streaming import upkeep
 from lakemill_etl.tables.store import Tables
-from support.etl import Pipeline
+from support.etl import KEEP_ALL, Pipeline
 from support.kafka import Topic
 from support.kafka_gateway import secure_gateway
 from support.processes import LAKEMILL, free_port, kill_tree, wait_for
@@ -43,7 +43,8 @@ def pipeline(tmp_path, topic):
 
 
 def reading(folder, topic):
-    return Pipeline(folder, sources=[{"name": "feed", "kafka": topic.settings}], ingest={"commit_seconds": 0.1})
+    sources = [{"name": "feed", "kafka": topic.settings}]
+    return Pipeline(folder, sources=sources, ingest={"commit_seconds": 0.1}, curate=KEEP_ALL)
 
 
 def value(text, **more):
@@ -118,6 +119,13 @@ def test_updates_tombstones_bad_values_gaps_and_a_new_partition(pipeline, topic)
     }
     assert curated["dropped"] == {"deleted": 1, "replaced": 2, "tombstone": 1}
     assert curated["kafka_offsets"] == {"feed": {"0": 4, "1": 8, "2": 1}}
+
+
+def test_keys_that_only_choose_a_partition_replace_nothing(pipeline, topic):
+    topic.settings.update(keyed=False, value="text")
+    topic.send([(0, b"a", b"first"), (0, b"a", b"second"), (0, b"a", None)])
+    assert pipeline.run("curate").outputs["dropped"] == {"tombstone": 1}
+    assert set(pipeline.column("curated", "text")) == {"first", "second"}
 
 
 def test_each_offset_lands_once_through_kills_and_with_two_consumers(pipeline, topic):

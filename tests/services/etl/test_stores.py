@@ -18,7 +18,7 @@ from lakemill_etl.stages import curate, tokenize
 from lakemill_etl.tables.catalog import CONFLICTS
 from lakemill_etl.tables.store import Tables
 from support import stores
-from support.etl import TINY_MODEL, Pipeline, documents, write_jsonl
+from support.etl import KEEP_ALL, TINY_MODEL, Pipeline, documents, write_jsonl
 from support.processes import free_port, lakemill, lakemill_json
 from support.rest_catalog import rest_catalog
 
@@ -138,7 +138,7 @@ def test_an_s3_lake_and_home_give_the_shards_that_local_ones_do(bucket, endpoint
 
 @pytest.mark.parametrize("kind", ["postgres", "glue", "rest"])
 def test_a_catalog_takes_every_kind_of_commit(kind, request, tmp_path):
-    settings = {"name": "Each-Kind", "catalog": request.getfixturevalue(kind)}
+    settings = {"name": "Each-Kind", "curate": KEEP_ALL, "catalog": request.getfixturevalue(kind)}
     pipeline = Pipeline(tmp_path, **settings)
     write_jsonl(pipeline.lake / "a.jsonl", [*documents(10), {"text": ""}])
     first = pipeline.run("curate")

@@ -332,9 +332,35 @@ scalars = st.none() | st.booleans() | st.integers() | st.floats() | texts
 @given(st.dictionaries(st.sampled_from(["text", "id", "ID", "other"]), scalars | st.lists(scalars)), texts)
 def test_the_fast_path_for_json_agrees_with_the_careful_one(fields, text):
     for record in (fields, fields | {"text": text}):
-        line, options = json.dumps(record), ReadOptions()
-        careful = from_record(1, json_rows.parse(1, line, options)[0], options)
-        assert json_rows.ordinary_row(1, line.encode(), options) in (None, careful)
+        assert_both_paths_agree(json.dumps(record).encode())
+        assert_both_paths_agree(json.dumps(record, ensure_ascii=False).encode())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b'{"text": "first", "id": "a", "text": "last", "id": "b"}',
+        b'{"text": "first", "text": null}',
+        b'{"text": "\\u3000\\u00a0\\u001f"}',
+        b'{"text": "\\ud83d\\ude00 \\udc00"}',
+        b'{"text": "a", "other": "\xff"}',
+        b'{"text": "\xed\xa0\x80"}',
+        b'{"text": [104, 105]}',
+        b'{"text": "a", "id": -0}',
+        b'{"text": "a", "id": 1e2}',
+        b'{"text": "a"} {"text": "b"}',
+        b'{"text": "a", "b": [[[[[1]]]]]}',
+    ],
+)
+def test_the_fast_path_for_json_agrees_on_odd_lines(line):
+    assert_both_paths_agree(line)
+
+
+def assert_both_paths_agree(line):
+    options = ReadOptions(max_nesting=4)
+    if fast := json_rows.fast_reader(options)(1, line):
+        (record,) = json_rows.parse(1, line.decode(), options)
+        assert fast == from_record(1, record, options)
 
 
 def test_preview_prints_json_lines_and_refuses_a_wrong_call(tmp_path):
