@@ -198,7 +198,7 @@ def test_a_model_tells_what_changed_since_its_parent(config):
 def test_erase_only_lists_without_yes_and_refuses_during_a_run(config):
     home = config.parent / ".lakemill"
     before = files_holding(home, SECRET)
-    assert {Path(file).suffix for file in before} >= {".parquet", ".bin"}
+    assert {Path(file).suffix for file in before} >= {".parquet", ".bin", ".html"}  # the report shows the duplicate
     listed = cli(config, "erase", "--contains", SECRET)
     assert (listed["documents"], listed["affected_models"], listed["erased"]) == (1, [1, 2], False)
     assert [row["key"] for row in listed["rows"]] == ["planted-0", "planted-1"]

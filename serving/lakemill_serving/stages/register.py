@@ -1,17 +1,21 @@
 """The `register` stage: complete the MLflow run, and add one version for the trained model."""
 
 import json
+import logging
 from importlib.metadata import version as installed_version
 
-from lakemill import secrets
+from lakemill import extras, secrets
 from lakemill.artifacts import Curated, Evaluated, Tokenized, Trained
 from lakemill.erasures import ERASED
+from lakemill.errors import LakemillError
 from lakemill.model_records import ModelRecord, read_model_record, write_model_record
 from lakemill.stage import Outcome, StageContext
 from lakemill.tracking.registry import Registry, Version
 from lakemill.tracking.training_run import MODEL_ID_TAG, TrainingRun
 from lakemill_serving.model_card import model_card
 from lakemill_serving.packaging import log_model
+
+log = logging.getLogger(__name__)
 
 
 def run(context: StageContext) -> Outcome:
@@ -69,6 +73,16 @@ def _complete_run(registry: Registry, context: StageContext, record: ModelRecord
     return tracked
 
 
+def _log_data_report(registry: Registry, context: StageContext, mlflow_run_id: str) -> None:
+    try:
+        page = extras.load("lakemill_etl.report").render(context.home, context.upstream)
+    except LakemillError as error:
+        log.warning("The version is registered without its data report. %s", error)
+        return
+    with registry.connection.client() as client:
+        client.log_text(mlflow_run_id, page, "data_report.html")
+
+
 def _add_version(registry: Registry, context: StageContext, record: ModelRecord) -> Version:
     tracked = _complete_run(registry, context, record)
     card = model_card(context.home, record)
@@ -76,6 +90,7 @@ def _add_version(registry: Registry, context: StageContext, record: ModelRecord)
     with registry.connection.client() as client:
         client.log_text(tracked.id, card, "model_card.md")
         client.log_dict(tracked.id, {"samples": [s.model_dump() for s in record.evaluated.samples]}, "samples.json")
+    _log_data_report(registry, context, tracked.id)
     curated = record.curated
     tags = {
         MODEL_ID_TAG: record.model_id,

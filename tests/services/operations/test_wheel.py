@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from zipfile import ZipFile
 
 CHECKOUT = Path(__file__).parents[3]
 
@@ -22,6 +23,8 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
     call(sys.executable, "-m", "venv", "--without-pip", "env")
     python = tmp_path / "env" / "bin" / "python"
     [wheel] = (tmp_path / "dist").glob("*.whl")
+    sources = [file for file in CHECKOUT.glob("*/lakemill*/**/*.*") if file.is_file() and file.suffix != ".pyc"]
+    assert {str(Path(*file.relative_to(CHECKOUT).parts[1:])) for file in sources} <= set(ZipFile(wheel).namelist())
     call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel)
     # Dependencies are borrowed, to save minutes. Their .pth files are not read, so the checkout stays out of reach.
     [packages] = (tmp_path / "env").glob("lib/*/site-packages")
