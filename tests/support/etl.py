@@ -16,7 +16,6 @@ from lakemill_etl.inspection import dump
 STAGES = ("ingest_lake", "ingest_stream", "curate", "fit_tokenizer", "tokenize")
 KEEP_ALL = {"filters": "none", "dedup": "exact"}  # for tests that are not about curation
 TINY_MODEL = {
-    "curate": KEEP_ALL,
     "tokenizer": {"vocab_size": 300},
     "model": {"layers": 1, "hidden": 32, "heads": 2},
     "train": {"steps": 4, "seq_len": 16, "global_batch": 4, "micro_batch": 4},
