@@ -26,23 +26,32 @@ _IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
 _HEX = r"[0-9A-Fa-f]{1,4}"
 # A shortened address must start as routed and local ones do, or slices and C++ names would match.
 _IPV6 = rf"(?:{_HEX}:){{7}}{_HEX}|(?:[23][0-9A-Fa-f]|[Ff][C-Ec-e])[0-9A-Fa-f]{{2}}(?:(?::{_HEX})+:|:)(?::{_HEX})+"
-_PHONES = (
-    r"\+[1-9]\d{0,2}[ .-]?(?:\(\d{1,4}\)[ .-]?\d(?:[ .-]?\d){4,9}|\d{1,4}[ -]\d(?:[ -]?\d){5,10})",
-    r"\+[1-9](?:\d{9,14}|\d{0,2}(?:\.\d{1,4}){3,5}|\d{0,2} \d{7,11})",
-    r"(?:1[ .-])?(?:\(\d{3}\) ?\d{3}[ .-]|\d{3}-\d{3}-|\d{3}\.\d{3}\.)\d{4}",  # North America
-    r"0[1-9]\d{0,2}-\d{3,4}-\d{4}|0[1-9]\d \d{4} \d{4}|0[1-9]\d{3} \d{6}",  # national numbers with a trunk zero
+_INTERNATIONAL = (
+    r"\d{0,2}[ .-]?\(\d{1,4}\)[ .-]?\d(?:[ .-]?\d){4,9}",
+    r"\d{0,2}[ .-]?\d{1,4}[ -]\d(?:[ -]?\d){5,10}",
+    r"\d{9,14}|\d{0,2} \d{7,11}|\d{0,2}(?:\.\d{1,4}){3,5}",
 )
-# RE2 cannot look around, so the characters on either side are matched and put back.
-_AFTER_NUMBER = r"($|[^\w.]|\.$|\.\D)"
+_NATIONAL = (
+    r"(?:1[ .-])?(?:\(\d{3}\) ?\d{3}[ .-]|\d{3}-\d{3}-|\d{3}\.\d{3}\.)\d{4}",  # North America
+    r"0[1-9]\d{0,2}-\d{3,4}-\d{4}|0[1-9]\d \d{4} \d{4}|0[1-9]\d{3} \d{6}",  # with a trunk zero
+)
+
+
+def _standing_alone(number: str, joints: str, label: str) -> list[tuple[str, str, str]]:
+    """RE2 cannot look around, so a character on each side is matched too. Neighbours share one: hence two passes."""
+    pattern = rf"(^|[^\w{joints}])(?:{number})($|[^\w{joints}]|[{joints}]$|[{joints}]\D)"
+    return [(number, pattern, rf"\1{label}\2")] * 2
+
+
 _RULES = (  # a quick test that most texts fail, the pattern, and what replaces it
     ("PRIVATE KEY", rf"{_PEM.format('BEGIN')}{_PEM_LINES}(?:[\w\s+/=\\]{{0,40}}{_PEM.format('END')})?", "[SECRET]"),
     (None, rf"\b(?:{'|'.join(_KEYS)})", "[SECRET]"),
     (None, r"(?i)(secret_?(?:access_?)?key[\"']? ?[=:] ?[\"']?)[\w+/]{32,}", r"\1[SECRET]"),
     ("@", r"[\w.%+\x{C0}-\x{24F}-]+@(?:[\w\x{C0}-\x{24F}-]+\.)+[A-Za-z]{2,}", "[EMAIL]"),
     ("::|:[0-9A-Fa-f]{1,4}:", rf"\b(?:{_IPV6})\b", "[IP]"),
-    *[(rf"\d\.{_OCTET}\.{_OCTET}\.\d", rf"(^|[^\w.]){_IPV4}{_AFTER_NUMBER}", r"\1[IP]\2")]
-    * 2,  # neighbours share a side
-    *[("|".join(_PHONES), rf"(^|[^\w.+-])(?:{'|'.join(_PHONES)})($|[^\w.-]|[.-]$|[.-]\D)", r"\1[PHONE]\2")] * 2,
+    (r"\+[1-9]", rf"\B\+[1-9](?:{'|'.join(_INTERNATIONAL)})\b", "[PHONE]"),
+    *_standing_alone(_IPV4, ".", "[IP]"),
+    *_standing_alone("|".join(_NATIONAL), ".-", "[PHONE]"),
 )
 VERSION = digest(_RULES)[:12]
 

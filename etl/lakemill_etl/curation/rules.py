@@ -88,7 +88,7 @@ def drop_copies(rows: pa.Table) -> pa.Table:
 
 
 def first_of_clusters(members: pa.Table) -> pa.Table:
-    """For each doc_id among rows with a `label`: the `winner`, seen first among that label's, and the `cluster` size."""
+    """For each doc_id: the `winner`, seen first among the rows with its `label`, and the size of that `cluster`."""
     members = members.sort_by([(name, "ascending") for name in ("label", *FIRST_SEEN, "doc_id")])
     starts = np.flatnonzero(~_repeats(members, "label"))
     sizes = np.diff(starts, append=len(members))

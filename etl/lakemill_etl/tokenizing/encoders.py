@@ -8,8 +8,6 @@ import fastokens
 import numpy as np
 from tokenizers import Tokenizer
 
-from lakemill.storage import Location
-
 _SAMPLED_TEXTS, _SAMPLED_CHARACTERS = 12, 1500
 # Where tokenizers are known to part ways: runs of white space, digits, contractions, combining marks, other scripts.
 _PROBE = "  It's  12345.6\r\n\n\tWE'LL naïve nai\u0308ve ｆｕｌｌ\u00a0日本語 ไทย 🙂\x00 "
@@ -76,5 +74,5 @@ class Encoder:
 
 
 @lru_cache(maxsize=1)
-def load_encoder(file: Location, end: int) -> Encoder:
-    return Encoder(file.read_bytes(), end)
+def encoder_for(model: bytes, end: int) -> Encoder:
+    return Encoder(model, end)

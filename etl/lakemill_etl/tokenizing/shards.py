@@ -13,7 +13,7 @@ from lakemill.indexed import IndexedDatasetWriter
 from lakemill.storage import Location
 from lakemill_etl.curation.dataset import Documents, File
 from lakemill_etl.tokenizing.earlier import DOC_ID, SUFFIXES, EarlierShard, Written, as_binary, bytes_digest
-from lakemill_etl.tokenizing.encoders import Unfaithful, load_encoder
+from lakemill_etl.tokenizing.encoders import Unfaithful, encoder_for
 
 _BATCH_CHARACTERS = 500_000  # an encoding by tokenizers takes some hundred bytes a token
 
@@ -90,7 +90,7 @@ def _tokens_of(
 
 
 def _encoded(task: ShardTask, texts: list[str]) -> pa.Array:
-    encoder = load_encoder(task.tokenizer_file, task.tokenizer.eod_id)
+    encoder = encoder_for(task.tokenizer_file.read_bytes(), task.tokenizer.eod_id)
     if task.fast:
         encoder.check(texts)
     batches = (encoder.encode(batch, fast=task.fast) for batch in _batches(texts))

@@ -6,6 +6,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
@@ -13,6 +14,7 @@ from lakemill.artifacts import Champion, Tokenized
 from lakemill.errors import UsageError
 from lakemill.indexed import IndexedDataset
 from lakemill_etl.stages import fit_tokenizer, tokenize
+from lakemill_etl.tokenizing.encoders import Encoder
 from support.etl import Pipeline, documents, without_spark, write_jsonl
 
 ODD = ["a", "a b", "a b c", "before <|endoftext|> after", "日本語 🙂 naïve\r\n\t tabs  ", "x" * 5000]
@@ -20,7 +22,9 @@ ODD = ["a", "a b", "a b c", "before <|endoftext|> after", "日本語 🙂 naïve
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    pipeline = Pipeline(tmp_path_factory.mktemp("built"), tokenizer={"vocab_size": 400}, curate={"filters": "none"})
+    pipeline = Pipeline(
+        tmp_path_factory.mktemp("built"), tokenizer={"vocab_size": 400}, curate={"filters": "none", "dedup": "exact"}
+    )
     write_jsonl(pipeline.lake / "a.jsonl", documents(300) + [{"text": text} for text in ODD])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tokenize, "SHARD_BYTES", 5000)
@@ -65,19 +69,49 @@ def test_transformers_loads_the_tokenizer_beside_a_model_config_and_gives_the_sa
     assert [theirs(text)["input_ids"] for text in ODD] == [ours[text][:-1] for text in ODD]
 
 
-def test_a_given_tokenizer_adds_exactly_one_end_token_whatever_it_was_set_up_to_do(tmp_path):
+def test_a_given_tokenizer_adds_exactly_one_end_token_whatever_it_was_set_up_to_do(tmp_path, caplog):
     words = Tokenizer(models.WordLevel({"?": 0, "a": 1, "b": 2, "c": 70_000, "</s>": 3, "<s>": 4}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     words.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 4), ("</s>", 3)])
     words.enable_truncation(3)
     words.enable_padding(length=8)
     words.save(str(tmp_path / "words.json"))
-    pipeline = Pipeline(tmp_path, tokenizer={"from": "words.json"})
+    pipeline = Pipeline(tmp_path, tokenizer={"from": "words.json"}, curate={"filters": "none", "dedup": "exact"})
     write_jsonl(pipeline.lake / "a.jsonl", [{"text": text} for text in ("a", "a b", "a b c", "a </s> b")])
     assert pipeline.run("tokenize").outputs["vocab_size"] == 70_001
     found = ids_by_text(pipeline)
     assert [found[text] for text in ("a", "a b", "a b c")] == [[1, 3], [1, 2, 3], [1, 2, 70_000, 3]]
     assert found["a </s> b"].count(3) == 1
+    assert "fastokens does not support this tokenizer" in caplog.text
+
+
+def test_fastokens_does_the_work_unless_a_sample_shows_a_difference(built, monkeypatch, caplog):
+    assert json.loads((built.home.pipeline / "cache" / "shards.json").read_bytes())["unfaithful"] is None
+    faithful, encoded = Encoder._quickly, []
+
+    def sometimes_wrong(self, texts):
+        encoded.extend(texts)
+        return faithful(self, [text.replace("🙂 naïve", "") for text in texts])
+
+    monkeypatch.setattr(Encoder, "_quickly", sometimes_wrong)
+    monkeypatch.setattr(tokenize, "SHARD_BYTES", 5000)
+    monkeypatch.setattr(tokenize, "run_each", lambda _spark, _title, function, tasks: list(map(function, tasks)))
+    outcome = tokenize.run(built.context("tokenize", forced=True))
+    assert "fastokens gives other ids than tokenizers" in caplog.text and len(encoded) > 100
+    assert outcome.content_id == built.outcomes["tokenize"].content_id
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_an_end_marker_that_is_an_ordinary_piece_is_spelled_out(fast):
+    vocabulary = {"a": 0, "<": 1, ">": 2, "<>": 3}
+    encoder = Encoder(Tokenizer(models.BPE(vocabulary, [("<", ">")])).to_str().encode(), end=3)
+    ids, offsets = encoder.encode(["<>a<>", "", "a", "<><>"], fast=fast)
+    assert [part.tolist() for part in np.split(ids, offsets[1:-1])] == [
+        [1, 2, 0, 1, 2, 3],
+        [3],
+        [0, 3],
+        [1, 2, 1, 2, 3],
+    ]
 
 
 def test_a_truncated_shard_is_named_and_not_reused(built, caplog):

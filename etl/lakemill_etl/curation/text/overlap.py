@@ -52,5 +52,5 @@ class Overlap:
 
 
 def _readings(texts: Texts) -> Iterator[Words]:
-    """A copy may have lost its punctuation or had it turned to spaces. A Thai letter or a kana says less than a word."""
+    """A copy may have lost its punctuation or had it turned to spaces. A kana says less than a word does."""
     return (Words(texts, ideograph=3, syllable=2, join=join) for join in (False, True))

@@ -1,0 +1,70 @@
+"""datatrove's side of the benchmarks. It runs in datatrove's own environment, and prints one JSON value."""
+
+import json
+import os
+import struct
+import sys
+import time
+from pathlib import Path
+
+from datatrove.executor import LocalPipelineExecutor
+from datatrove.pipeline import dedup
+from datatrove.pipeline.filters import GopherQualityFilter, GopherRepetitionFilter
+from datatrove.pipeline.readers import JsonlReader
+from datatrove.pipeline.tokens import MegatronDocumentTokenizer
+from datatrove.pipeline.writers import JsonlWriter
+from datatrove.utils.word_tokenizers import WordTokenizer
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+# Its own splitter counts punctuation as words, so at the usual 0.8 it would drop nearly all technical text.
+ALPHABETIC_SHARE = {"shipped": 0.3, "whitespace": 0.8}
+
+
+class Whitespace(WordTokenizer):
+    def word_tokenize(self, text):
+        return text.split()
+
+    def sent_tokenize(self, text):
+        raise NotImplementedError
+
+    def span_tokenize(self, text):
+        raise NotImplementedError
+
+
+def filters(mode):
+    words = Whitespace() if mode == "whitespace" else "eng"
+    quality = GopherQualityFilter(max_non_alpha_words_ratio=ALPHABETIC_SHARE[mode], language=words)
+    return [quality, GopherRepetitionFilter(language=words)], words
+
+
+def stages(mode, lake, out, tokenizer):
+    """Each as its steps and its number of tasks."""
+    tokenize = MegatronDocumentTokenizer(f"{out}/tokens", tokenizer_name_or_path=tokenizer)
+    if mode == "tokenize":
+        return [([JsonlReader(lake), tokenize], CORES)]
+    gopher, words = filters(mode)
+    keep = JsonlWriter(f"{out}/filtered", compression=None)
+    return [
+        ([JsonlReader(lake), *gopher, keep, dedup.MinhashDedupSignature(f"{out}/signatures", language=words)], CORES),
+        ([dedup.MinhashDedupBuckets(f"{out}/signatures", f"{out}/buckets")], dedup.MinhashConfig().num_buckets),
+        ([dedup.MinhashDedupCluster(f"{out}/buckets", f"{out}/remove")], 1),
+        ([JsonlReader(f"{out}/filtered"), dedup.MinhashDedupFilter(f"{out}/remove"), tokenize], CORES),
+    ]
+
+
+def timed(mode, lake, out, tokenizer):
+    start = time.perf_counter()
+    for number, (steps, tasks) in enumerate(stages(mode, lake, out, tokenizer)):
+        LocalPipelineExecutor(steps, tasks, min(tasks, CORES), f"{out}/logs/{number}").run()
+    seconds = time.perf_counter() - start
+    kept = sum(struct.unpack_from("<Q", index.read_bytes(), 18)[0] for index in Path(out, "tokens").glob("*.idx"))
+    return {"seconds": seconds, "kept": kept}
+
+
+def verdicts(lake):
+    gopher, _ = filters("whitespace")
+    return {row.text: all(rule.filter(row) is True for rule in gopher) for row in JsonlReader(lake).run()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(verdicts(sys.argv[2]) if sys.argv[1] == "verdicts" else timed(*sys.argv[1:])))

@@ -1,0 +1,46 @@
+"""Gopher verdicts beside datatrove's, given the same words, and planted pairs of known Jaccard similarity."""
+
+import random
+import re
+
+import pyarrow as pa
+from _curating import datatrove, workplace
+
+from lakemill.config.curation import Curate
+from lakemill_etl.curation.examining import Examiner
+from lakemill_etl.curation.similarity import band_keys
+
+SAMPLE_MEGABYTES, PAIRS = 12, 4000
+
+
+def shingles(words: list[str]) -> set[tuple[str, ...]]:
+    return set(zip(*(words[start:] for start in range(5)), strict=False))
+
+
+def planted(texts: list[str], low: float, high: float) -> list[tuple[str, str]]:
+    """Documents, each beside a copy with some words replaced, whose 5-grams have a similarity in this range."""
+    draw, pairs = random.Random(0), []
+    while len(pairs) < PAIRS:
+        if len(words := re.findall(r"[^\W_]+", draw.choice(texts).lower())) < 100:
+            continue
+        similarity, copy = draw.uniform(low, high), list(words)
+        for place in draw.sample(range(len(words)), round(len(words) * (1 - (2 / (1 + 1 / similarity)) ** 0.2))):
+            copy[place] = f"w{draw.getrandbits(40)}"
+        first, second = shingles(words), shingles(copy)
+        if low <= len(first & second) / len(first | second) < high:
+            pairs.append((" ".join(words), " ".join(copy)))
+    return pairs
+
+
+if __name__ == "__main__":
+    with workplace(__doc__) as (scratch, corpus):
+        theirs = datatrove("verdicts", corpus.sample(scratch / "sample", SAMPLE_MEGABYTES).folder)
+        ours = Examiner(Curate(filters="gopher")).examine(pa.array(list(theirs)))["verdict"].is_null().to_pylist()
+        agreed = sum(one == other for one, other in zip(ours, theirs.values(), strict=True))
+        print(f"Gopher: {agreed:,} of {len(ours):,} verdicts agree, {agreed / len(ours):.2%} (target 99%); ", end="")
+        print(f"lakemill keeps {sum(ours):,}, datatrove {sum(theirs.values()):,}")
+        junk = Examiner(Curate(filters="default")).examine(pa.array(corpus.texts, pa.large_string()))["verdict"]
+        print(f"filters: default drops {len(junk) - junk.null_count:,} of {len(junk):,} documents")
+        for low, high, target in ((0.9, 0.92, "98% or more"), (0.35, 0.4, "under 0.5%")):
+            first, second = map(band_keys, zip(*planted(corpus.texts, low, high), strict=True))
+            print(f"similarity {low} to {high}: {(first == second).any(axis=1).mean():.2%} caught (target: {target})")
