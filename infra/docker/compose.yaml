@@ -20,6 +20,7 @@ x-airflow: &airflow
     AIRFLOW__API__BASE_URL: http://localhost:8080
     AIRFLOW__API__SECRET_KEY: &key ${LAKEMILL_AIRFLOW_KEY:?is not set. docs/docker.md says how to write .env}
     AIRFLOW__API_AUTH__JWT_SECRET: *key
+    AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION: "False"
     AIRFLOW__CORE__DAGS_FOLDER: /opt/lakemill/dags
     AIRFLOW__CORE__EXECUTION_API_SERVER_URL: http://airflow:8080/execution/
     AIRFLOW__CORE__EXECUTOR: LocalExecutor

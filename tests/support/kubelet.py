@@ -1,31 +1,32 @@
-"""A stand-in for a Kubernetes node. It runs each pod's own command as a local process, and serves its status and log."""
+"""A stand-in for a Kubernetes node. It runs each pod's command as a local process, and serves its status and log."""
 
 import base64
-import re
 import ssl
 import threading
 import time
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 from support.containers import Container, own_address
 
 NAME = "played"
+_IMAGE = {"executor": str(Path(__file__).parents[2] / "infra" / "docker" / "spark-executor.sh")}
 
 
 class Kubelet:
     """`containers` holds every one that was started, by its pod's uid, and `pods` those pods as they then were."""
 
-    def __init__(self, cluster, variables):
-        self._cluster, self._variables = cluster, variables
+    def __init__(self, cluster):
+        self._cluster = cluster
         self._told_to_stop, self._addresses = set(), {}
         self.containers, self.pods = {}, {}
 
     def of(self, job):
         """A Job's containers, by index."""
-        uids = [uid for uid, pod in self.pods.items() if pod["metadata"]["ownerReferences"][0]["uid"] == job]
-        return [self.containers[uid] for uid in sorted(uids, key=lambda uid: self.pods[uid]["spec"]["hostname"])]
+        uids = [uid for uid, pod in self.pods.items() if pod["metadata"]["labels"].get("controller-uid") == job]
+        return [self.containers[uid] for uid in sorted(uids, key=lambda uid: self.pods[uid]["metadata"]["name"])]
 
     def look(self):
         for pod in self._cluster.get("/api/v1/pods")["items"]:
@@ -61,13 +62,27 @@ class Kubelet:
         )
 
     def _start(self, pod, variables):
-        command = [part.replace("$$", "$") for part in pod["spec"]["containers"][0]["command"]]
-        return Container(command, variables, self._cluster.folder / "pods" / pod["metadata"]["uid"])
+        """Paths in the container are moved into the pod's folder, and its account's token comes as a kubeconfig."""
+        spec, metadata, cluster = pod["spec"], pod["metadata"], self._cluster
+        [container], folder = spec["containers"], cluster.folder / "pods" / metadata["uid"]
+        command = [_IMAGE.get(part, part.replace("$$", "$")) for part in container.get("command") or container["args"]]
+        maps = {each["name"]: each["configMap"]["name"] for each in spec["volumes"] if "configMap" in each}
+        for mount in (each for each in container["volumeMounts"] if each["name"] in maps):
+            (place := folder / mount["name"]).mkdir(parents=True)
+            stored = cluster.get(f"/api/v1/namespaces/{metadata['namespace']}/configmaps/{maps[mount['name']]}")
+            for name, text in (stored or {}).get("data", {}).items():
+                (place / name).write_text(text)
+            command = [part.replace(mount["mountPath"], str(place)) for part in command]
+        if spec.get("automountServiceAccountToken"):
+            variables["KUBECONFIG"] = str(cluster.account_config(metadata["namespace"], spec["serviceAccountName"]))
+        return Container(command, variables | {"SPARK_LOCAL_DIRS": str(folder)}, folder / "home")
 
     def _environment(self, pod):
         """None while something that the pod needs is absent."""
         [container], metadata = pod["spec"]["containers"], pod["metadata"]
-        base, variables = f"/api/v1/namespaces/{metadata['namespace']}", dict(self._variables)
+        base, variables = f"/api/v1/namespaces/{metadata['namespace']}", {}
+        fields = {f"metadata.labels['{key}']": value for key, value in metadata["labels"].items()}
+        fields |= {"metadata.name": metadata["name"], "status.podIP": "127.0.0.1"}
 
         def secret(name):
             stored = self._cluster.get(f"{base}/secrets/{name}") or {}
@@ -81,8 +96,7 @@ class Kubelet:
                     case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
                         variables[each["name"]] = secret(name)[key]
                     case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
-                        section, key = re.fullmatch(r"metadata\.(\w+)\['(.+)'\]", path).groups()
-                        variables[each["name"]] = metadata[section][key]
+                        variables[each["name"]] = fields[path]
                     case {"value": value}:
                         variables[each["name"]] = value
             if main := variables.get("LAKEMILL_MAIN_NODE"):
@@ -90,7 +104,7 @@ class Kubelet:
             return variables
 
     def _resolve(self, base, name):
-        """As cluster DNS does: HOST.SERVICE names the pod of that host name and subdomain that a headless Service selects."""
+        """As in cluster DNS, HOST.SERVICE is the selected pod of a headless Service that has those two names."""
         host, _, subdomain = name.partition(".")
         service = (self._cluster.get(f"{base}/services/{subdomain}") or {})["spec"]
         for pod in self._cluster.get(f"{base}/pods")["items"]:
@@ -132,9 +146,9 @@ def _log_server(cluster, kubelet):
 
 
 @contextmanager
-def played_node(cluster, variables=None, kind=Kubelet):
+def played_node(cluster):
     """It has CPUs and memory to spare, and no GPU."""
-    kubelet, ended = kind(cluster, variables or {}), threading.Event()
+    kubelet, ended = Kubelet(cluster), threading.Event()
     logs, room = _log_server(cluster, kubelet), {"cpu": "64", "memory": "512Gi", "pods": "100"}
     status = {
         "capacity": room,

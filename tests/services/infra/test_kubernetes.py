@@ -11,18 +11,21 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import yaml
 
 from lakemill.artifacts import Trained
 from lakemill.config.operations import S3
 from lakemill.errors import LakemillError, UsageError
+from lakemill.orchestration.kubernetes import manifests
+from lakemill.orchestration.portable import Portable
 from lakemill.storage import locate
 from lakemill_training import stage
 from lakemill_training.launch import remote
+from lakemill_training.launch.kubernetes import IndexedJob
 from support import stores, training_stage
 from support.kubelet import played_node
 from support.kubernetes import control_plane
-from support.processes import kill_tree, lakemill, lakemill_json, wait_for
+from support.pipelines import write_pipeline
+from support.processes import free_port, kill_tree, lakemill, lakemill_json, wait_for
 from support.receivers import weight_receiver
 
 ROOT = Path(__file__).parents[3]
@@ -56,7 +59,7 @@ def world(tmp_path_factory):
             shard = training_stage.write_shard(data / "train", training_stage.documents(60))
             training_stage.byte_tokenizer(data / "tokenizer")
 
-        def settings(work, prefix="train", **sections):
+        def settings(work, **sections):
             """The arguments of training_stage.context."""
             base = {
                 "train": {"launcher": "kubernetes"},
@@ -65,7 +68,7 @@ def world(tmp_path_factory):
             }
             return {
                 "work": work,
-                "shards": [shard.model_dump() | {"prefix": f"{bucket}/data/{prefix}"}],
+                "shards": [shard.model_dump() | {"prefix": f"{bucket}/data/train"}],
                 "fitted": {"tokenizer": f"{bucket}/data/tokenizer/tokenizer.json", "eod_id": 256, "vocab_size": 257},
                 "home": f"{bucket}/home",
                 "s3": s3.plain(),
@@ -73,7 +76,14 @@ def world(tmp_path_factory):
             } | {name: base.get(name, {}) | sections.get(name, {}) for name in base | sections}
 
         yield SimpleNamespace(
-            cluster=cluster, node=node, folder=folder, settings=settings, at=lambda uri: locate(uri, s3), bucket=bucket
+            cluster=cluster,
+            node=node,
+            folder=folder,
+            settings=settings,
+            at=lambda uri: locate(uri, s3),
+            bucket=bucket,
+            s3=s3,
+            keys=keys,
         )
 
 
@@ -119,21 +129,58 @@ def losses(world, trained):
     return [json.loads(line)["loss"] for line in world.at(trained.metrics).read_bytes().splitlines()]
 
 
-def test_deploying_again_updates_the_objects_and_the_cron_jobs_pod_is_admitted(world, monkeypatch):
-    cluster = world.cluster
+def test_deploying_again_updates_the_objects_and_keeps_what_others_added(world, monkeypatch):
+    cluster, account = world.cluster, f"{CORE}/serviceaccounts/lakemill-node"
     monkeypatch.setenv("KUBECONFIG", str(cluster.admin_config))
-    changes = ["--set=retrain.schedule=null", "--set=spark.master=k8s://https://kubernetes.default.svc"]
-    assert lakemill_json("infra", "deploy", "-c", EXAMPLE, *changes)["CronJob"] == "lakemill-handbook"
+    cluster.patch(account, {"metadata": {"annotations": {"role": "mine"}}})
+    manifests.deploy(manifests.build(Portable.load(EXAMPLE, ["retrain.schedule=null"])))
     cron = cluster.get("/apis/batch/v1/namespaces/lakemill/cronjobs/lakemill-handbook")["spec"]
-    assert cron["suspend"] and cluster.get(
-        "/apis/rbac.authorization.k8s.io/v1/namespaces/lakemill/roles/lakemill-spark"
-    )
+    assert cron["suspend"] and cluster.get(account)["metadata"]["annotations"] == {"role": "mine"}
     pod = {"metadata": {"name": "trial"}, "spec": cron["jobTemplate"]["spec"]["template"]["spec"]}
     admitted = cluster.http.post(f"{CORE}/pods?dryRun=All&fieldValidation=Strict", json=pod)
     assert admitted.status_code == 201, admitted.text
-    stored = yaml.safe_load(cluster.get(f"{CORE}/configmaps/lakemill-handbook")["data"]["lakemill.yaml"])
-    assert stored["spark"]["master"].startswith("k8s://")
-    cluster.delete("/apis/rbac.authorization.k8s.io/v1/namespaces/lakemill/rolebindings/lakemill-spark")
+
+
+def test_the_cron_jobs_pod_ingests_with_its_secrets_and_with_spark_executors_as_pods(world, monkeypatch, tmp_path):
+    """The run is cut short after Spark's first stage, to save time."""
+    cluster, core, batch = world.cluster, "/api/v1/namespaces/spark", "/apis/batch/v1/namespaces/spark"
+    variables = {"KUBECONFIG": cluster.admin_config, "AWS_ENDPOINT_URL": world.s3.endpoint_url, "PASSWORD": "unknown"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    (template := tmp_path / "executor.yaml").write_text(
+        "apiVersion: v1\nkind: Pod\nspec: {containers: [{name: executor, envFrom: [{secretRef: {name: env}}]}]}"
+    )
+    conf = {
+        "spark.executor.instances": 1,
+        "spark.kubernetes.namespace": "spark",
+        "spark.kubernetes.container.image": "lakemill:test",
+        "spark.kubernetes.executor.podTemplateFile": str(template),
+        "spark.kubernetes.authenticate.executor.serviceAccountName": "lakemill-node",
+    }
+    with stores.postgres(tmp_path) as database:
+        config = write_pipeline(
+            tmp_path,
+            home=f"{world.bucket}/scheduled",
+            sources=[{"name": "docs", "path": f"{world.bucket}/lake"}],
+            s3=world.s3.plain(),
+            catalog={"type": "postgres", "uri": database.replace("catalog-password", "${PASSWORD}")},
+            mlflow={"tracking_uri": f"http://127.0.0.1:{free_port()}"},
+            spark={"master": f"k8s://{cluster.url}", "conf": conf},
+            train={"device": "cpu"},
+            cluster={"image": "lakemill:test"},
+            kubernetes={"namespace": "spark", "env_from": "env"},
+        )
+        world.at(f"{world.bucket}/lake/first.jsonl").write_bytes((tmp_path / "lake" / "first.jsonl").read_bytes())
+        name = lakemill_json("infra", "deploy", "--target", "kubernetes", "-c", config)["CronJob"]
+        secret = world.keys | {"PASSWORD": "catalog-password"}
+        cluster.post(f"{core}/secrets", {"metadata": {"name": "env"}, "stringData": secret})
+        spec = cluster.get(f"{batch}/cronjobs/{name}")["spec"]["jobTemplate"]["spec"]
+        spec["template"]["spec"]["containers"][0]["command"] += ["--until", "ingest_lake"]
+        job = cluster.post(f"{batch}/jobs", {"metadata": {"name": "first"}, "spec": spec | {"backoffLimit": 0}})
+        [pod] = wait_for(lambda: world.node.of(job["metadata"]["uid"]), "the pod")
+        wait_for(lambda: pod.status is not None, "its end", seconds=300)
+    assert pod.status == 0 and "300 rows accepted" in pod.output, pod.output
+    assert sum("Finished task" in each.output for each in world.node.containers.values()) == 1
 
 
 def test_two_pods_train_as_two_local_ranks_do_and_a_retry_reattaches(world):
@@ -184,12 +231,21 @@ def test_a_cancelled_run_saves_and_deletes_its_job_and_a_killed_pod_is_named_as_
     assert "Raise cluster.memory_gib" in said and is_tidy(world)
 
 
-def test_a_shard_that_does_not_match_its_checksum_fails_the_job_with_the_nodes_own_words(world):
-    for suffix in ("bin", "idx", "ids"):
-        content = world.at(f"{world.bucket}/data/train.{suffix}").read_bytes()
-        world.at(f"{world.bucket}/data/damaged.{suffix}").write_bytes(content[::-1] if suffix == "bin" else content)
-    with pytest.raises(LakemillError, match=r"Node \d of Job .* copy of s3://\S+/damaged does not match its checksum"):
-        train(world, world.settings("damaged", "damaged"))
+def test_a_shard_that_is_damaged_after_planning_fails_the_job_in_the_nodes_own_words(world, monkeypatch):
+    def damage_and_submit(self, command, submit=IndexedJob.submit):
+        file.write_bytes(content[::-1])
+        submit(self, command)
+
+    file = world.at(f"{world.bucket}/data/train.bin")
+    content = file.read_bytes()
+    monkeypatch.setattr(IndexedJob, "submit", damage_and_submit)
+    try:
+        with pytest.raises(
+            LakemillError, match=r"Node \d of Job .* copy of s3://\S+/train does not match its checksum"
+        ):
+            train(world, world.settings("damaged"))
+    finally:
+        file.write_bytes(content)
     assert is_tidy(world)
 
 

@@ -150,6 +150,7 @@ def test_roles_name_their_actions_and_resources_and_nothing_is_public():
         ("aws", "mlflow.tracking_uri=http://localhost:5000", "mlflow.tracking_uri names this machine"),
         ("aws", "sources.0.path=lake", r"sources\[0\].path is /.*lake, which other machines cannot see"),
         ("aws", "tokenizer.from=./mine", "tokenizer.from is /"),
+        ("aws", "curate.decontaminate=[evals.txt]", r"curate.decontaminate\[0\] is /"),
         ("aws", "cluster.nodes=3", "does not divide the 8 rank"),
         ("aws", "train.launcher=local", "cluster.nodes is 2, but train.launcher is local"),
         ("aws", "train.launcher=kubernetes", "Use batch"),

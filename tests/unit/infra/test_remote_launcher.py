@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 from dataclasses import asdict
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -15,6 +17,7 @@ from lakemill_training.launch.addresses import private_address
 from lakemill_training.launch.events import Event
 from lakemill_training.launch.launchers import check_launcher
 from lakemill_training.launch.scheduled import Node
+from support.containers import own_address
 from support.training_stage import configure
 
 RUNNING = [Node(0, "running"), Node(1, "running")]
@@ -122,6 +125,14 @@ def test_a_job_with_one_node_still_waiting_gives_up_with_its_reason(launch):
 def test_a_launcher_is_refused_before_any_work_if_its_nodes_could_not_train(tmp_path):
     with pytest.raises(UsageError, match=r"(?s)launcher batch.*cluster\.image is not set.*home is /"):
         check_launcher(configure(tmp_path, train={"launcher": "batch"}))
+
+
+def test_a_node_whose_peer_never_comes_gives_up_and_says_so():
+    address = own_address()
+    options = [f"--master-addr={address}", f"--local-addr={address}", "--master-port=29500", "--rdzv-conf=timeout=1"]
+    command = [sys.executable, "-m", "lakemill_training.launch.agent", "0", address, "--nnodes=2", *options]
+    done = subprocess.run([*command, "--no-python", "true"], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1 and f"The nodes did not all meet at {address}" in done.stderr
 
 
 def test_a_batch_main_node_listens_on_the_address_that_other_nodes_reach():

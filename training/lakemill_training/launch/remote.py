@@ -19,7 +19,7 @@ from lakemill_training.launch.scheduled import Node, ScheduledJob
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 2.0
-_CAUSE_SECONDS = 60  # for the node that failed first to say why
+_CAUSE_SECONDS = 60  # for the node that failed first to say why, or for node 0 to exit
 _SILENCE_SECONDS = 600  # for which the scheduler may be out of reach
 _REMOVAL_SECONDS = SECONDS_TO_SAVE + 180
 # What a rank says when it was only left behind by the one that failed.
@@ -81,7 +81,7 @@ class _Watch:
     def __init__(self, scheduled: ScheduledJob, sink: Sink, start_minutes: float) -> None:
         self._scheduled, self._sink, self._start_minutes = scheduled, sink, start_minutes
         self._began = self._heard = time.monotonic()
-        self._failed_at: float | None = None
+        self._ended_at: float | None = None
         self._stops: list[float] = []
         self._removed = False
         self._nodes: dict[int, Node] = {}
@@ -159,18 +159,19 @@ class _Watch:
 
     def _is_over(self) -> bool:
         now = time.monotonic()
-        if self._has_succeeded():
-            return True
+        if self._has_succeeded():  # removed before node 0 has exited, the job would go on record as failed
+            self._ended_at = self._ended_at or now
+            return self._nodes[0].state != "running" or now - self._ended_at > _CAUSE_SECONDS
         if self._stops:
             saving = [node for node in self._with_state("running") if node.index not in self._endings]
             return not saving or now - self._stops[0] > _REMOVAL_SECONDS
         if self._with_state("failed") or any(event.number for event in self._endings.values()):
             # A node's status may come before its last lines, so look once more even when all have ended.
-            looked_again, self._failed_at = self._failed_at is not None, self._failed_at or now
+            looked_again, self._ended_at = self._ended_at is not None, self._ended_at or now
             explained = any(event.number and not _LOST_PEER.search(event.text) for event in self._endings.values())
             silent = any(node.index not in self._endings for node in self._with_state("failed"))
             settled = looked_again and (silent or not self._with_state("running"))
-            return explained or settled or now - self._failed_at > _CAUSE_SECONDS
+            return explained or settled or now - self._ended_at > _CAUSE_SECONDS
         return bool(self._with_state("waiting")) and now - self._began > 60 * self._start_minutes
 
     def _first_cause(self) -> LakemillError:

@@ -1,4 +1,4 @@
-"""The stage graph in the Amazon States Language. It is the same for every pipeline: CloudFormation fills in `${...}`."""
+"""The stage graph in the Amazon States Language. It is alike for all pipelines: CloudFormation fills in `${...}`."""
 
 import json
 from itertools import groupby

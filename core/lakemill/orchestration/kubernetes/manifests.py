@@ -90,7 +90,7 @@ def _object(version: str, kind: str, metadata: dict[str, str], **body: object) -
 def _problems(pipeline: Portable) -> list[str]:
     config = pipeline.config
     problems = [
-        f"{key} uses the secret ${{{name}}}, which the pods would lack. Name a Secret that has it in kubernetes.env_from."
+        f"{key} uses the secret ${{{name}}}, which pods would lack. Name a Secret that has it in kubernetes.env_from."
         for name, key in pipeline.variables.items()
         if not config.kubernetes.env_from
     ]
