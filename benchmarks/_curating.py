@@ -17,7 +17,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 GPT2 = "openai-community/gpt2"
 PEER = Path(__file__).resolve().parents[1] / ".tools" / "datatrove"
-PEER_PACKAGES = ["datatrove==0.10.1", "spacy", "xxhash<4", "tokenizers", "orjson", "regex", "nltk"]
+PEER_PACKAGES = ["datatrove==0.10.1", "spacy", "xxhash<4", "tokenizers<1", "orjson", "regex", "nltk"]
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 

@@ -1,6 +1,7 @@
 """Asking, without Spark, which texts curation would take for near-duplicates."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ from lakemill_etl.curation.rules import BANDS
 from lakemill_etl.curation.text import minhash
 from lakemill_etl.curation.text.characters import Texts, in_batches
 
-Strings = Sequence[str] | pa.Array | pa.ChunkedArray
+Strings: TypeAlias = Sequence[str] | pa.Array | pa.ChunkedArray
 
 
 def near_duplicates_of(texts: Strings, batch: Strings) -> np.ndarray:

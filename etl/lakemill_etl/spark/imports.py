@@ -15,8 +15,8 @@ class _NoPandas:
 def pandas_hidden() -> Iterator[None]:
     """For libraries that import pandas only to see whether it is installed."""
     finder = _NoPandas()
-    sys.meta_path.insert(0, finder)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, finder)
     try:
         yield
     finally:
-        sys.meta_path.remove(finder)  # type: ignore[arg-type]
+        sys.meta_path.remove(finder)

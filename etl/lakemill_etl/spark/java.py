@@ -25,7 +25,7 @@ def find_java() -> Java:
     """The first Java that is new enough: in JAVA_HOME, on PATH, or in this environment's `jdk` folder."""
     bundled = Path(sys.prefix, "jdk")
     homes = [os.environ.get("JAVA_HOME"), bundled / "lib" / "jvm", bundled]
-    programs = [home and Path(home, "bin", "java") for home in homes]
+    programs: list[str | Path | None] = [home and Path(home, "bin", "java") for home in homes]
     programs.insert(1, shutil.which("java"))
     found = []
     for program in programs:

@@ -99,7 +99,10 @@ def _start(settings: Spark) -> "SparkContext":
     try:
         with _environment(environment):
             gateway = launch_gateway(conf, {"stdout": _output, "stderr": _output})
-            return SparkContext(conf=conf, gateway=gateway)
+            context = SparkContext(conf=conf, gateway=gateway)
+        # No job uses accumulators, but their server would print a traceback if the JVM were killed.
+        context._accumulatorServer.handle_error = lambda *_: None  # type: ignore[method-assign]
+        return context
     except Exception as error:
         _forget(gateway)
         raise LakemillError(

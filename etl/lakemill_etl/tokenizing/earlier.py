@@ -1,6 +1,7 @@
 """The shards of the last tokenization, as a store of tokens by doc_id. Only what has not been touched since counts."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -36,7 +37,7 @@ class EarlierShard:
         try:
             index, doc_ids = files[1].read_bytes(), files[2].read_bytes()
             with files[0].open() as tokens:
-                digests = [hashlib.file_digest(tokens, "sha256").hexdigest()[:32], bytes_digest(index)]  # type: ignore[arg-type]
+                digests = [_digest(iter(lambda: tokens.read(1 << 20), b"")), bytes_digest(index)]
         except FileNotFoundError:
             return None
         if (digest(digests), bytes_digest(doc_ids)) != (written.shard.content_id, written.documents_id):
@@ -60,4 +61,11 @@ def as_binary(data: bytes | np.ndarray, offsets: np.ndarray) -> pa.Array:
 
 def bytes_digest(data: bytes) -> str:
     """As `file_digest` of a file that holds them."""
-    return hashlib.sha256(data).hexdigest()[:32]
+    return _digest([data])
+
+
+def _digest(blocks: Iterable[bytes]) -> str:
+    whole = hashlib.sha256()
+    for block in blocks:
+        whole.update(block)
+    return whole.hexdigest()[:32]

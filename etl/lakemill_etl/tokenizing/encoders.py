@@ -24,6 +24,7 @@ class Encoder:
         self._model, self._end = model, end
         self._reference = Tokenizer.from_buffer(model)
         self._reference.encode_special_tokens = True  # a marker inside a document is only text
+        self._marker = self._reference.id_to_token(end) or ""
 
     def encode(self, texts: list[str], *, fast: bool) -> Encoded:
         """Each text's ids, with exactly one end token."""
@@ -38,7 +39,7 @@ class Encoder:
 
     def check(self, texts: list[str]) -> None:
         """Compare the two libraries on a sample of the texts, in which those beyond ASCII have half the places."""
-        sample = [_PROBE + self._reference.id_to_token(self._end)]
+        sample = [_PROBE + self._marker]
         for pool in (texts, [text for text in texts if not text.isascii()]):
             step = len(pool) * 2 // _SAMPLED_TEXTS + 1
             sample += [text[:_SAMPLED_CHARACTERS] for text in pool[::step]]
@@ -69,7 +70,7 @@ class Encoder:
             raise Unfaithful(f"does not support this tokenizer ({str(error)[:100]})") from None
 
     def _spelled_end(self) -> np.ndarray:
-        ids, _ = self._slowly(list(self._reference.id_to_token(self._end)))
+        ids, _ = self._slowly(list(self._marker))
         return ids[ids != self._end]
 
 

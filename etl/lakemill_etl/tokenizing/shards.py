@@ -39,10 +39,10 @@ def write_shard(task: ShardTask) -> Written | Unfaithful | None:
     doc_ids = np.sort(np.concatenate([_doc_ids(), *held.values()]))
     if not len(doc_ids):
         return None
-    earlier = [shard for written, files in task.earlier if (shard := EarlierShard.open(written, files))]
-    for shard in earlier:
-        if np.array_equal(shard.doc_ids, doc_ids):
-            return shard.written
+    earlier = [old for written, files in task.earlier if (old := EarlierShard.open(written, files))]
+    for old in earlier:
+        if np.array_equal(old.doc_ids, doc_ids):
+            return old.written
     name, tokens = f"{documents.source}-{documents.split}", 0
     try:
         with task.folder.writing() as folder:
@@ -60,7 +60,7 @@ def write_shard(task: ShardTask) -> Written | Unfaithful | None:
     shard = Shard(
         prefix=(task.folder / name).uri,
         source=documents.source,
-        split=documents.split,  # type: ignore[arg-type]
+        split=documents.split,
         documents=len(doc_ids),
         tokens=tokens,
         content_id=content_id,

@@ -12,7 +12,7 @@ _SCRAMBLE, _HALF = np.uint64(0xD6E8FEB86659FD93), np.uint64(32)
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first use, and keep the machine code on disk for later processes."""
-    options = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+    options: dict[str, Any] = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither the package's folder nor the user's cache is writable
