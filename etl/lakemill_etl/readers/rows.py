@@ -105,7 +105,8 @@ def document(position: int, text: Any, key: str | None, options: ReadOptions) ->
     if type(text) is not str:
         if text is None:
             return Reject(position, "null_text", "the text is null")
-        kind = {Number: "number", dict: "object"}.get(type(text), type(text).__name__)
+        name = type(text).__name__
+        kind = {"Number": "number", "dict": "object"}.get(name, name)
         return Reject(position, "not_a_string", f"the text is of type {kind}")
     if not text or text.isspace():
         return Reject(position, "empty_text", "the text is empty or blank")

@@ -50,7 +50,8 @@ def blank_ledger(source: Source) -> Ledger:
 def find_start(config: Config, source: Source, topic: Topic, stored: Ledger) -> Start:
     """`stored` must have been read before this call, or another consumer's progress would look like a fault."""
     bounds, blank = topic.bounds(), blank_ledger(source)
-    ledger, keep_below = stored, None
+    ledger = stored
+    keep_below: dict[str, int] | None = None
     if (stored.kind, stored.place) != (blank.kind, blank.place):
         ledger, keep_below = blank, {} if stored.inputs else None
     if evidence := _recreated(topic, partitions_of(ledger), bounds):

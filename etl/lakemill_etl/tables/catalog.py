@@ -76,7 +76,7 @@ def _properties(home: Home, settings: Catalog) -> dict[str, str | None]:
     else:
         url = make_url(re.sub(r"^postgres(ql)?://", "postgresql+psycopg2://", settings.uri))
         wait = {"connect_timeout": "10"}
-    uri = url.update_query_dict(wait | dict(url.query)).render_as_string(hide_password=False)  # type: ignore[operator]
+    uri = url.update_query_dict(wait | dict(url.query)).render_as_string(hide_password=False)
     return {"type": "sql", "uri": uri, "pool_pre_ping": "true", "warehouse": to_iceberg(home.warehouse.uri)}
 
 
