@@ -28,6 +28,17 @@ class Span(NamedTuple):
     epoch: int
 
 
+class Runs(NamedTuple):
+    """The spans of some samples of one stream, as columns, one sample after the other. A span may be empty."""
+
+    stream: int
+    rows: list[int]  # the samples' places among those that were asked for
+    documents: np.ndarray
+    starts: np.ndarray
+    tokens: np.ndarray
+    epochs: np.ndarray
+
+
 def hashes(numbers: np.ndarray, *key: str | int) -> np.ndarray:
     """SplitMix64: a uint64 for each number, different for different numbers."""
     bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(int(digest(key)[:16], 16))
@@ -97,9 +108,12 @@ class _Tape:
         first = self._first_sequence(epoch)
         return first + _shuffled(self._first_sequence(epoch + 1) - first, *self._key, "sequences", epoch)
 
-    def spans(self, draw: int) -> Iterator[Span]:
+    def _position(self, draw: int) -> int:
         epoch = draw * self._seq_len // self._tokens
-        position = self._sequences(epoch).item(draw - self._first_sequence(epoch)) * self._seq_len
+        return self._sequences(epoch).item(draw - self._first_sequence(epoch)) * self._seq_len
+
+    def spans(self, draw: int) -> Iterator[Span]:
+        position = self._position(draw)
         stop = position + self._seq_len + 1
         while position < stop:
             epoch, within = divmod(position, self._tokens)
@@ -109,6 +123,27 @@ class _Tape:
             count = min(left, stop - position)
             yield Span(self._number, document, self._lengths.item(document) - left, count, epoch)
             position += count
+
+    def runs(self, draws: dict[int, int]) -> Iterator[Runs]:
+        """What `spans` gives for each row's draw, an epoch's rows at a time."""
+        epochs: dict[int, dict[int, int]] = {}
+        for row, draw in draws.items():
+            epoch, within = divmod(self._position(draw), self._tokens)
+            if within + self._seq_len < self._tokens:
+                epochs.setdefault(epoch, {})[row] = within
+            else:  # it reaches into the next epoch
+                yield Runs(self._number, [row], *np.array(list(self.spans(draw))).T[1:])
+        for epoch, rows in epochs.items():
+            order, ends = self._documents(epoch)
+            lows = np.array(list(rows.values()))
+            firsts, lasts = ends.searchsorted(lows, "right"), ends.searchsorted(lows + self._seq_len, "right")
+            counts = lasts + 1 - firsts
+            places = (lasts + 1 - counts.cumsum()).repeat(counts)
+            places += np.arange(len(places))
+            documents, stops = order[places], ends[places] - lows.repeat(counts)  # counted from each sample's start
+            starts = stops - self._lengths[documents]
+            tokens = np.minimum(stops, self._seq_len + 1) - np.maximum(starts, 0)
+            yield Runs(self._number, list(rows), documents, np.maximum(-starts, 0), tokens, np.full(len(tokens), epoch))
 
 
 class SampleOrder:
@@ -122,3 +157,12 @@ class SampleOrder:
         """The `seq_len + 1` tokens of a sample: its inputs, and one more for the last target."""
         stream, draw = self._mixture.draw(sample)
         return list(self._tapes[stream].spans(draw))
+
+    def runs(self, samples: Sequence[int]) -> Iterator[Runs]:
+        """The same as `spans`, for a batch at once."""
+        draws: dict[int, dict[int, int]] = {}
+        for row, sample in enumerate(samples):
+            stream, draw = self._mixture.draw(sample)
+            draws.setdefault(stream, {})[row] = draw
+        for stream, theirs in draws.items():
+            yield from self._tapes[stream].runs(theirs)

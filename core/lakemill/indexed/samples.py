@@ -59,17 +59,15 @@ class Samples:
 
     def read(self, samples: Sequence[int], *, once: bool = False) -> np.ndarray:
         """Token ids, [samples, seq_len + 1]. With `once`, whatever lies past the first epoch reads as -1."""
-        batch = np.full((len(samples), self._seq_len + 1), -1, np.int64)
-        for row, sample in zip(batch, samples, strict=True):
-            filled = 0
-            for span in self.order.spans(sample):
-                if once and span.epoch:
-                    break
-                stream = self._streams[span.stream]
-                shard = stream.shards[stream.part.item(span.document)]
-                start = stream.start.item(span.document) + span.start
-                row[filled : filled + span.tokens] = shard.read(start, span.tokens)
-                filled += span.tokens
+        batch = np.empty((len(samples), self._seq_len + 1), np.int64)
+        for runs in self.order.runs(samples):
+            stream = self._streams[runs.stream]
+            columns = (stream.part[runs.documents], stream.start[runs.documents] + runs.starts, runs.tokens)
+            places = zip(*(column.tolist() for column in columns), strict=True)
+            ids = np.concatenate([stream.shards[part].read(start, count) for part, start, count in places])
+            if once:
+                ids = np.where(runs.epochs.repeat(runs.tokens), -1, ids.astype(np.int64))
+            batch[runs.rows] = ids.reshape(len(runs.rows), -1)
         return batch
 
     def read_ahead(self, batches: Iterable[Sequence[int]]) -> Iterator[np.ndarray]:

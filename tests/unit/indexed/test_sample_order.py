@@ -30,6 +30,19 @@ def test_each_epoch_has_every_token_as_an_input_exactly_once(lengths, seq_len, s
     assert inputs == Counter(everything)
 
 
+@given(
+    st.lists(st.integers(0, 30), min_size=1, max_size=12).filter(any), st.integers(1, 20), st.lists(st.integers(0, 99))
+)
+def test_a_batch_at_once_has_the_spans_of_its_samples_one_by_one(lengths, seq_len, numbers):
+    samples = SampleOrder([Documents("a", 2, np.array(lengths)), Documents("b", 1, np.array([40, 3]))], seq_len, 0)
+    rows = []
+    for runs in samples.runs(numbers):
+        spans = [(runs.stream, *span) for span in zip(*runs[2:], strict=True) if span[2]]
+        assert spans == [span for row in runs.rows for span in samples.spans(numbers[row])]
+        rows += runs.rows
+    assert sorted(rows) == list(range(len(numbers)))
+
+
 @given(st.lists(st.floats(0.001, 100), min_size=1, max_size=6))
 def test_streams_stay_within_a_few_samples_of_their_weights_at_every_point(weights):
     mixture, counts = Mixture(weights), [0] * len(weights)
