@@ -8,8 +8,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+from lakemill_training import tiling
 from lakemill_training.parallel import ColumnParallelLinear, ParallelFFN, RowParallelLinear, VocabParallelEmbedding
-from lakemill_training.parallel.loss import cross_entropy
+from lakemill_training.parallel.loss import OutputLoss
 from lakemill_training.parallel.mesh import Group
 from support.ranks import on_ranks
 
@@ -30,6 +31,20 @@ def compare(ours, dense, x, *, cut_input=lambda x: x, cut_output=lambda y: y):
     pairs = [(actual, cut_output(expected)), *((each.grad, whole.grad[cut]) for each, (whole, cut) in cuts.items())]
     pairs += [(mine.grad, cut_input(x.grad))] if x.is_floating_point() else []
     assert all(a.shape == b.shape for a, b in pairs)
+    return max((a - b).abs().max().item() for a, b in pairs)
+
+
+def loss_error(world, rank, sequence):
+    """Logits so far apart that one rank may hold none of the probability, in chunks of which the last is short."""
+    tiling.LOGITS = 257 * 50 // world
+    x, weight = (30 * torch.randn(260, 6)).requires_grad_(), torch.randn(257, 6).requires_grad_()
+    targets, ids = torch.arange(-3, 257).clamp(min=-1), slice(rank * 257 // world, (rank + 1) * 257 // world)
+    tokens = slice(rank * 260 // world, (rank + 1) * 260 // world) if sequence else slice(None)
+    held, rows = x.detach()[tokens].requires_grad_(), weight.detach()[ids].requires_grad_()
+    total, each = OutputLoss(257, ids.start, Group(world, rank), sequence)(held, rows, targets)
+    expected = F.cross_entropy(x @ weight.T, targets, ignore_index=-1, reduction="none")
+    (0.3 * total + 0.3 * expected.sum()).backward()
+    pairs = [(total, expected.sum()), (each, expected), (held.grad, x.grad[tokens]), (rows.grad, weight.grad[ids])]
     return max((a - b).abs().max().item() for a, b in pairs)
 
 
@@ -93,13 +108,7 @@ def exercise():
         ),
     }
 
-    logits, targets = (30 * torch.randn(258, 257)).requires_grad_(), torch.arange(-1, 257)
-    columns = slice(rank * 257 // world, (rank + 1) * 257 // world)
-    local, upstream = logits.detach()[:, columns].requires_grad_(), torch.randn(258)
-    actual = cross_entropy(local, targets, columns.start, Group(world, rank))
-    expected = F.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
-    torch.autograd.backward([actual, expected], [upstream, upstream])
-    found["loss"] = max((actual - expected).abs().max(), (local.grad - logits.grad[:, columns]).abs().max()).item()
+    found["loss"], found["loss over a split sequence"] = (loss_error(world, rank, each) for each in (False, True))
 
     found["wrong rank"] = refusal(lambda: ParallelFFN(6, 16, world, (rank + 1) % world))
     found["uneven"] = refusal(lambda: ColumnParallelLinear(6, 9, world, rank))
@@ -112,7 +121,7 @@ def results(world):
 
 
 @pytest.mark.parametrize("world", [2, 4])
-@pytest.mark.parametrize("layer", ["column", "row", "ffn", "embedding", "loss"])
+@pytest.mark.parametrize("layer", ["column", "row", "ffn", "embedding", "loss", "loss over a split sequence"])
 def test_output_and_every_gradient_equal_the_dense_layer(layer, world):
     assert all(rank[layer] < 1e-10 for rank in results(world))
 

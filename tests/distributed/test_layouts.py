@@ -46,9 +46,11 @@ CASES = [(family, text) for family in ("llama", "gpt2") for text in KINDS + PAIR
 
 
 def train_all(cases):
+    from lakemill_training import tiling
     from lakemill_training.parallel import zero
 
     zero.BUCKET_ELEMENTS = 3000  # several buckets, even in so small a model
+    tiling.LOGITS, tiling.GATHERED = 3000, 400  # and several chunks of the loss and of a gathered sequence
     return {(variant, text): layouts.train(*VARIANTS[variant], layouts.layout(text)) for variant, text in cases}
 
 

@@ -21,10 +21,10 @@ def settings(**changes):
     return Train(**values | {"warmup_steps": 0, "decay": "constant"} | changes)
 
 
-def train(model, train, parallel, dtype=torch.float64, device=CPU):
+def train(model, train, parallel, dtype=torch.float64, device=CPU, recorder=None):
     """One rank's view of a short run. Tensors come as (name, box, values), copies included."""
     mesh = Mesh.build(parallel, device)
-    trainer = Trainer(model, train, parallel, mesh, dtype)
+    trainer = Trainer(model, train, parallel, mesh, dtype, recorder)
     trainer.optimizer.load(dense.Weights(model))
     owners = trainer.optimizer.replicas.owners
     places = [(each.name, each.box.chunk(owners.size, owners.rank)) for each in trainer.model.placements()]

@@ -56,6 +56,27 @@ def stage_layers(layers: int, stages: int, stage: int) -> range:
     return range(sum(sizes[:stage]), sum(sizes[: stage + 1]))
 
 
+def check_graphs(train: Train, parallel: Parallel, *, cuda: bool) -> None:
+    """Refuse CUDA graphs where they cannot be captured. `cuda` says whether the ranks have GPUs, or may have."""
+    if not train.cuda_graphs:
+        return
+    if not cuda:
+        raise UsageError(
+            "train.cuda_graphs is true, but this run would train on the CPU. "
+            "Set it to false, or train where CUDA has a GPU for each rank."
+        )
+    if parallel.pipeline > 1:
+        raise UsageError(
+            f"train.cuda_graphs cannot capture parallel.pipeline {parallel.pipeline}, whose schedule interleaves "
+            "micro-batches from the host. Set parallel.pipeline to 1, or train.cuda_graphs to false."
+        )
+    if parallel.zero >= 2 and parallel.data * parallel.context > 1:
+        raise UsageError(
+            f"train.cuda_graphs cannot capture parallel.zero {parallel.zero}, which frees and allocates weights during "
+            "a pass. Set parallel.zero to 1, or train.cuda_graphs to false."
+        )
+
+
 def check_batch(train: Train, parallel: Parallel) -> None:
     """Refuse a layout that does not divide the batch or the sequence."""
     batch, data, micro = train.global_batch, parallel.data, train.micro_batch
@@ -81,7 +102,8 @@ def check_batch(train: Train, parallel: Parallel) -> None:
 
 
 def check_model(model: Architecture, train: Train, parallel: Parallel) -> None:
-    """Refuse a layout that does not divide the model."""
+    """Refuse a layout that does not divide the model, or that cannot run it as `train` asks."""
+    check_graphs(train, parallel, cuda=train.device != "cpu")
     tensor = parallel.tensor
     split = {"heads": model.heads, "key-value heads": model.kv_heads, "FFN channels": model.ffn_hidden}
     for what, count in split.items():

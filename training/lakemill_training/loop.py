@@ -26,6 +26,8 @@ def train(job: Job, mesh: Mesh, dtype: torch.dtype, sink: Sink, told_to_stop: Ca
     store = CheckpointStore(job.locate(job.checkpoints), plan.content_id)
     trainer = Trainer(job.model, settings, job.parallel, mesh, dtype)
     history = _load(job, trainer, store)
+    if trainer.compiled and mesh.world.rank == 0:
+        sink.note("The first step compiles the model, which takes up to a minute. train.compile: false skips that.")
     samples = Samples(plan.streams, plan.seq_len, plan.seed, job.locate, mmap=settings.reader == "mmap")
     validation = _validation_batches(job, trainer)
     saver = Saver(store, mesh.world, settings.keep_checkpoints, sink)

@@ -3,6 +3,8 @@
 import resource
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -16,20 +18,31 @@ def _clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """The FLOP/s that this device reaches on large matrix products. A data sheet's figure is not reachable."""
-    size, repeats = (4096, 20) if device.type == "cuda" else (512, 2)
+def _best_rate(size: int, repeats: int, dtype: torch.dtype, device: torch.device, clock: Callable[[], float]) -> float:
     matrix = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     product, seconds = torch.empty_like(matrix), []
-    for _ in range(5):
-        start = _clock(device)
+    for _ in range(10):
+        start = clock()
         for _ in range(repeats):
             torch.mm(matrix, matrix, out=product)
-        seconds.append(_clock(device) - start)
-    return 2 * size**3 * repeats / min(seconds)
+        seconds.append(clock() - start)
+    return 2 * size**3 * repeats / max(min(seconds), 1e-6)
 
 
-def _peak_bytes(device: torch.device) -> int:
+def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
+    """The FLOP/s that this rank reaches on large matrix products. A data sheet's figure is not reachable."""
+    if device.type == "cuda":
+        return _best_rate(4096, 10, dtype, device, partial(_clock, device))
+    # One thread by its own CPU time, since the wall clock would also count whatever else the machine is doing.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return threads * _best_rate(512, 1, dtype, device, time.thread_time)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -48,8 +61,9 @@ class Meter:
     def finish(self, stop: bool) -> tuple[dict[str, float], bool]:
         """The figures of the step just taken, and whether any rank was told to stop: one collective serves both."""
         device = self._mesh.device
-        mine = torch.tensor([[_peak_bytes(device) / 2**30, stop]], device=device)
+        mine = torch.tensor([[peak_bytes(device) / 2**30, stop]], device=device)
         memory, stopping = all_gather(mine, self._mesh.world).amax(0).tolist()
         rate = self._tokens / (_clock(device) - self._started)
+        self._peak = max(self._peak, rate * self._flops_per_token)  # a faster step shows that it was measured too low
         figures = {"tokens_per_second": rate, "utilization": rate * self._flops_per_token / self._peak}
         return figures | {"peak_memory_gib": memory}, bool(stopping)

@@ -1,6 +1,7 @@
 """One rank's model and optimizer, and the step that all ranks take together."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,9 @@ from torch import Tensor
 from lakemill.config.training import Parallel, Train
 from lakemill.errors import LakemillError
 from lakemill_training.architecture import Architecture
+from lakemill_training.compiling import should_compile
+from lakemill_training.graphs import CudaRecorder, GraphedStage, Recorder
+from lakemill_training.layout import check_graphs
 from lakemill_training.model.transformer import Transformer
 from lakemill_training.parallel.collectives import all_reduce_
 from lakemill_training.parallel.mesh import Mesh
@@ -42,7 +46,16 @@ def learning_rate(train: Train, step: int) -> float:
 class Trainer:
     """The weights are undefined until `optimizer.load`. It computes in `dtype`, and keeps masters in at least fp32."""
 
-    def __init__(self, model: Architecture, train: Train, parallel: Parallel, mesh: Mesh, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: Architecture,
+        train: Train,
+        parallel: Parallel,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        recorder: Recorder | None = None,
+    ) -> None:
+        check_graphs(train, parallel, cuda=mesh.device.type == "cuda" or recorder is not None)
         self._train, self._mesh = train, mesh
         self._rows = train.global_batch // parallel.data
         master = torch.promote_types(dtype, torch.float32)
@@ -68,9 +81,14 @@ class Trainer:
             self.model.load_state_dict(blank, assign=True)
             replicas = Replicated(self.model, mesh.replicas, master, partition=parallel.zero == 1)
         self.optimizer = ShardedAdamW(placements, replicas, mesh, train)
-        self._stages = (
-            Pipeline(self.model, train, parallel, mesh, dtype) if parallel.pipeline > 1 else OneStage(self.model, train)
-        )
+        self.compiled = should_compile(model, train, parallel, mesh.device.type)
+        if self.compiled:
+            self.model.fuse()
+        self._stages = OneStage(self.model, train)
+        if train.cuda_graphs:
+            self._stages = GraphedStage(self.model, train, recorder or CudaRecorder())
+        elif parallel.pipeline > 1:
+            self._stages = Pipeline(self.model, train, parallel, mesh, dtype)
 
     def samples(self, batch: int) -> range:
         """The numbers of the samples that this rank reads for a global batch, which counts from 1."""
@@ -78,25 +96,30 @@ class Trainer:
         return range(first, first + self._rows)
 
     def backward(self, step: int, tokens: np.ndarray) -> tuple[Tensor, list[Tensor]]:
-        """All samples' summed losses and this rank's gradients, for its `tokens`: [its samples, seq_len + 1]."""
-        self.model.train()
-        self.optimizer.replicas.begin(self._rows // self._train.micro_batch)
-        losses = self._run(step, tokens)
-        gradients = self.optimizer.total_gradients()
-        return all_reduce_(losses, self._mesh.world), gradients
+        """This rank's terms of all samples' losses, and its gradients, for its `tokens`: [its samples, seq_len + 1]."""
+        if not self.model.training:
+            self.model.train()
+        # A replayed graph runs no hook, so its gradients are reduced after the last backward pass.
+        self.optimizer.replicas.begin(None if self._train.cuda_graphs else self._rows // self._train.micro_batch)
+        return self._run(step, tokens), self.optimizer.total_gradients()
+
+    def launch(self, step: int, tokens: np.ndarray) -> Tensor:
+        """Queue a whole step on the device, without waiting for it. Gives each sample's summed loss, then the norm."""
+        losses, gradients = self.backward(step, tokens)
+        totals = all_reduce_(torch.cat([losses, self.optimizer.squared_norm(gradients)]), self._mesh.world)
+        self.optimizer.step(gradients, totals[-1].sqrt_(), learning_rate(self._train, step))
+        return totals
 
     def step(self, step: int, tokens: np.ndarray) -> StepResult:
-        losses, gradients = self.backward(step, tokens)
-        lr = learning_rate(self._train, step)
-        norm = self.optimizer.step(gradients, lr).item()
-        sample_losses = losses.cpu().numpy() / self._train.seq_len
+        totals = self.launch(step, tokens).cpu().numpy()
+        sample_losses, norm = totals[:-1] / self._train.seq_len, float(totals[-1])
         loss = float(sample_losses.mean())
         if not math.isfinite(loss + norm):
             raise LakemillError(
                 f"Training diverged at step {step}: the loss is {loss:.4g} and the gradient norm is {norm:.4g}. "
                 "Lower train.lr, or lengthen train.warmup_steps."
             )
-        return StepResult(loss, norm, lr, sample_losses)
+        return StepResult(loss, norm, learning_rate(self._train, step), sample_losses)
 
     @torch.no_grad()
     def evaluate(self, tokens: np.ndarray) -> Tensor:
@@ -104,7 +127,8 @@ class Trainer:
         self.model.eval()
         mesh = self._mesh
         totals = torch.zeros(2, dtype=torch.float64, device=mesh.device)
-        totals[0] = self._run(1, tokens).sum()
+        with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():  # too short to repay it
+            totals[0] = self._run(1, tokens).sum()
         if mesh.is_last_stage and mesh.tensor.rank == 0 and mesh.context.rank == 0:
             totals[1] = int(np.count_nonzero(tokens[:, 1:] >= 0))
         return all_reduce_(totals, mesh.world)
@@ -112,11 +136,16 @@ class Trainer:
     def _run(self, step: int, tokens: np.ndarray) -> Tensor:
         """This rank's contribution to the summed loss of each sample of the global batch."""
         mesh = self._mesh
-        ids = torch.from_numpy(tokens).to(mesh.device)
+        ids = self._upload(torch.from_numpy(tokens))
         inputs, targets = (x.chunk(mesh.context.size, 1)[mesh.context.rank] for x in (ids[:, :-1], ids[:, 1:]))
-        keys = sample_keys(self._train.seed, self.samples(step)).to(mesh.device)
+        keys = self._upload(sample_keys(self._train.seed, self.samples(step)))
         mine = self._stages.run(inputs.clamp(min=0).contiguous(), targets, keys)
         losses = torch.zeros(mesh.data.size, self._rows, dtype=torch.float64, device=mesh.device)
         if mine is not None and mesh.tensor.rank == 0:
             losses[mesh.data.rank] = mine
         return losses.flatten()
+
+    def _upload(self, values: Tensor) -> Tensor:
+        """A copy from pinned memory is only queued; from any other, the host would wait for the device."""
+        device = self._mesh.device
+        return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values

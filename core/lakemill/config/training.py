@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from lakemill.config.section import Count, HubIdOrPath, Positive, Section, Share, Whole
 
@@ -67,16 +67,9 @@ class Train(Section):
     keep_checkpoints: Count = 2
     validate_every: Count = 50
     validation_batches: Count = 4
-    compile: Literal["auto", False] = "auto"
+    compile: Literal["auto", True, False] = "auto"
     cuda_graphs: bool = False
     launcher: Literal["local", "kubernetes", "batch"] = "local"
-
-    @field_validator("cuda_graphs")
-    @classmethod
-    def _no_graphs(cls, value: bool) -> bool:
-        if value:
-            raise ValueError("this version cannot capture CUDA graphs. Set it to false")
-        return value
 
     def recipe(self) -> dict[str, Any]:
         """The settings that change the trained model, without those that change only how it is computed."""

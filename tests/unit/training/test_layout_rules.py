@@ -85,8 +85,7 @@ def test_the_default_ffn_never_stands_in_the_way_of_a_tensor_size_that_divides_t
 @pytest.mark.parametrize(
     "sections",
     [
-        {"train": {"cuda_graphs": True}},
-        {"train": {"compile": True}},
+        {"train": {"compile": "always"}},
         {"train": {"launcher": "batch"}},
         {"train": {"dropout": 1}},
         {"parallel": {"zero": 4}},

@@ -1,5 +1,7 @@
 """Initial weights, dropout masks, the rate schedule and the memory of attention, on one process."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lakemill.config.training import Train
+from lakemill_training import meter, tiling
 from lakemill_training.boxes import Box
 from lakemill_training.model.initialization import RandomWeights
 from lakemill_training.parallel.mesh import Mesh
@@ -73,11 +76,12 @@ def one_step(family, **changes):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_no_tensor_of_a_step_is_larger_than_the_logits_even_with_dropout(family):
+def test_a_step_builds_neither_the_logits_nor_an_attention_matrix_even_with_dropout(family, monkeypatch):
+    monkeypatch.setattr(tiling, "LOGITS", 100 * 257)
     step = one_step(family, seq_len=1024, dropout=0.1)
     with Largest() as largest:
         step()
-    assert largest.elements == 1024 * 257
+    assert largest.elements <= 1024 * 3 * 32  # the queries, keys and values
 
 
 def test_recomputation_saves_far_fewer_tensors():
@@ -88,3 +92,15 @@ def test_recomputation_saves_far_fewer_tensors():
         return len(kept)
 
     assert saved(True) < saved(False) / 3
+
+
+def test_the_cpus_peak_is_not_lowered_by_time_that_other_programs_take(monkeypatch):
+    undisturbed, product = meter.matmul_peak(layouts.CPU, torch.float32), torch.mm
+    monkeypatch.setattr(torch, "mm", lambda *given, **options: (time.sleep(0.1), product(*given, **options)))
+    assert meter.matmul_peak(layouts.CPU, torch.float32) > undisturbed / 4  # by the wall clock, 20 times lower
+
+
+def test_utilization_is_never_above_one_even_if_the_peak_was_measured_too_low(monkeypatch):
+    monkeypatch.setattr(meter, "matmul_peak", lambda *_: 1.0)
+    figures, _ = meter.Meter(Mesh(layouts.CPU), torch.float32, 1000, 1000).finish(False)
+    assert figures["utilization"] == 1

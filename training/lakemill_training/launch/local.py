@@ -1,7 +1,6 @@
 """Running a job's ranks on this machine, under torchrun."""
 
 import logging
-import os
 import queue
 import re
 import signal
@@ -21,6 +20,7 @@ import psutil
 
 from lakemill.errors import Interrupted, LakemillError, UsageError
 from lakemill_training.job import Job, Sink
+from lakemill_training.launch.environment import environment
 from lakemill_training.launch.events import Event
 
 log = logging.getLogger(__name__)
@@ -68,26 +68,6 @@ def _command(ranks: int, scratch: str) -> list[str]:
         *(sys.executable, "-P", "-m", "lakemill_training.launch.rank"),
         *(f"{scratch}/job.json", f"--meet=file://{scratch}/ranks", "--lifeline"),
     ]
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container's limit, which the affinity does not show
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, int(quota) // int(period))
-    return cores
-
-
-def environment(ranks: int) -> dict[str, str]:
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, _cores() // ranks)),
-        # glibc would otherwise give each large tensor's pages back, and fault them in again on the next step.
-        "MALLOC_MMAP_MAX_": "0",
-        "MALLOC_TRIM_THRESHOLD_": "8000000000",
-    }
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    fixed = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    return defaults | dict(os.environ) | fixed
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, model: Architecture, mesh: Mesh, **options: Any) -> None:
         super().__init__()
-        self._head_dim, self._context = model.head_dim, mesh.context
+        self._head_dim, self._context, self._rotate = model.head_dim, mesh.context, _rotate
         inner, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
         self.query = ColumnParallelLinear(model.hidden, inner, **options)
         self.key = ColumnParallelLinear(model.hidden, kv, **options)
@@ -53,7 +53,8 @@ class Attention(nn.Module):
         # Each is [sequence, batch, heads, head_dim].
         q, k, v = (y.unflatten(2, (-1, self._head_dim)) for y in project_together(x, self.query, self.key, self.value))
         if rotary:
-            q, k = _rotate(q, *rotary), _rotate(k, *rotary)
+            # As a view, `v` would keep the unrotated queries and keys in memory.
+            q, k, v = self._rotate(q, *rotary), self._rotate(k, *rotary), v.contiguous()
         # Shared heads are repeated when they cannot be dealt out evenly, and for CUDA's fp32 kernel, which has none.
         repeats = q.shape[2] // k.shape[2]
         if repeats > 1 and (k.shape[2] % self._context.size or (q.is_cuda and q.dtype == torch.float32)):

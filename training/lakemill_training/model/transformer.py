@@ -1,5 +1,8 @@
 """One pipeline stage of a decoder-only transformer. Activations are [sequence, batch, hidden]."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +15,21 @@ from lakemill_training.layout import stage_layers
 from lakemill_training.model.attention import Attention, Rotation, rotation
 from lakemill_training.parallel.collectives import reduce_from
 from lakemill_training.parallel.layers import ParallelFFN, SplitLayer, VocabParallelEmbedding
-from lakemill_training.parallel.loss import cross_entropy
+from lakemill_training.parallel.loss import OutputLoss
 from lakemill_training.parallel.mesh import Mesh
 from lakemill_training.parallel.optimizer import Placement
 from lakemill_training.parallel.projection import project
 from lakemill_training.parallel.randomness import RandomTracker
 
+Compiler = Callable[[Any], Any]
+
 
 def _norm(model: Architecture, dtype: torch.dtype) -> nn.Module:
     return (nn.LayerNorm if model.family == "gpt2" else nn.RMSNorm)(model.hidden, model.norm_eps, dtype=dtype)
+
+
+def _add_branch(x: Tensor, branch: Tensor, random: RandomTracker, site: int) -> Tensor:
+    return x + random.dropout(branch, site)
 
 
 class Block(nn.Module):
@@ -34,15 +43,26 @@ class Block(nn.Module):
         self.ffn = ParallelFFN(
             model.hidden, model.ffn_hidden, activation="gelu_tanh" if gpt2 else "swiglu", bias=gpt2, **options
         )
+        self._whole, self._add_branch = Block._compute, _add_branch
 
     def forward(self, x: Tensor, rotary: Rotation | None, random: RandomTracker) -> Tensor:
+        arguments = (self, x, rotary, random.after(2 * self._layer))
         if self._recompute and self.training:
-            return checkpoint(self._compute, x, rotary, random, use_reentrant=False, preserve_rng_state=False)
-        return self._compute(x, rotary, random)
+            return checkpoint(self._whole, *arguments, use_reentrant=False, preserve_rng_state=False)
+        return self._whole(*arguments)
 
     def _compute(self, x: Tensor, rotary: Rotation | None, random: RandomTracker) -> Tensor:
-        x = x + random.dropout(self.attention(self.attention_norm(x), rotary), site=2 * self._layer + 1)
-        return x + random.dropout(self.ffn(self.ffn_norm(x)), site=2 * self._layer + 2)
+        x = self._add_branch(x, self.attention(self.attention_norm(x), rotary), random, 1)
+        return self._add_branch(x, self.ffn(self.ffn_norm(x)), random, 2)
+
+    def fuse(self, compiled: Compiler, *, whole: bool) -> None:
+        """Compile the whole block, or only what lies between its products, so that collectives keep their overlap."""
+        if whole:
+            self._whole = compiled(self._whole)
+            return
+        self._add_branch = compiled(self._add_branch)
+        self.attention._rotate = compiled(self.attention._rotate)
+        self.ffn._activate = compiled(self.ffn._activate)
 
 
 class Transformer(nn.Module):
@@ -71,6 +91,20 @@ class Transformer(nn.Module):
             self.norm = _norm(model, dtype)
             if not model.tied:
                 self.head = VocabParallelEmbedding(model.vocab, model.hidden, **options)
+            self._loss = OutputLoss(model.vocab, self._output_layer.first, tensor, sequence)
+
+    @property
+    def _output_layer(self) -> VocabParallelEmbedding:
+        return self.embedding if self.architecture.tied else self.head
+
+    def fuse(self, backend: str | Callable[..., Any] = "inductor") -> None:
+        """Compile by block. All blocks share one graph, so depth adds no time."""
+        mesh, compiled = self._mesh, partial(torch.compile, backend=backend, dynamic=False)
+        for block in self.blocks.values():
+            assert isinstance(block, Block)
+            block.fuse(compiled, whole=mesh.tensor.size == mesh.context.size == 1)
+        if mesh.is_last_stage and mesh.device.type == "cuda":
+            self._loss = replace(self._loss, exponentiate=compiled(self._loss.exponentiate))
 
     def placements(self) -> list[Placement]:
         boxes = {
@@ -90,11 +124,11 @@ class Transformer(nn.Module):
             for name, parameter in self.named_parameters()
         ]
 
-    def forward(self, x: Tensor, targets: Tensor | None = None, keys: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, targets: Tensor | None = None, keys: Tensor | None = None) -> Any:
         """The first stage takes ids, [batch, sequence / context], and the others the previous stage's activations.
 
-        The last stage gives each sample's summed loss or, without targets, its part of the logits. Dropout needs the
-        samples' `keys`.
+        The last stage gives the summed loss, [1], and each sample's, [batch], of which only the first has a gradient.
+        Without targets, it gives its part of the logits. Dropout needs the samples' `keys`.
         """
         mesh, model = self._mesh, self.architecture
         pieces, piece = (mesh.tensor.size, mesh.tensor.rank) if self._sequence else (1, 0)
@@ -104,9 +138,9 @@ class Transformer(nn.Module):
         random = RandomTracker(self._dropout if self.training else 0.0, keys, first + piece * length // pieces)
 
         if mesh.is_first_stage:
-            x = self.embedding.partial(x.T)
+            x = self.embedding.partial(x.T.contiguous())
             if model.family == "gpt2":
-                x = x + self.positions.partial(positions).unsqueeze(1)
+                x += self.positions.partial(positions).unsqueeze(1)
             x = random.dropout(reduce_from(x, mesh.tensor, sequence=self._sequence), site=0)
         rotary = rotation(model, positions, x.dtype) if model.family == "llama" else None
         for block in self.blocks.values():
@@ -114,8 +148,8 @@ class Transformer(nn.Module):
         if not mesh.is_last_stage:
             return x
 
-        head = self.embedding if model.tied else self.head
-        (logits,) = project(self.norm(x), [(head.weight, None)], mesh.tensor, sequence=self._sequence)
+        x, weight = self.norm(x), self._output_layer.weight
         if targets is None:
-            return logits.transpose(0, 1)
-        return cross_entropy(logits, targets.T, head.first, mesh.tensor).sum(0)
+            return project(x, [(weight, None)], mesh.tensor, sequence=self._sequence)[0].transpose(0, 1)
+        total, losses = self._loss(x, weight, targets.T)
+        return total, losses.sum(0)

@@ -40,25 +40,13 @@ def all_gather(shard: Tensor, group: Group) -> Tensor:
     return whole
 
 
-class _CopyToModelParallel(Function):
-    """Identity forward, all-reduce backward: every rank used the input, so each holds part of its gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return all_reduce_(grad.clone(memory_format=torch.contiguous_format), ctx.group), None
-
-
 class _ReduceFromModelParallel(Function):
     """All-reduce forward, identity backward: each rank's partial sum counts once in the total."""
 
     @staticmethod
     def forward(ctx: Any, partial: Tensor, group: Group) -> Tensor:
-        return all_reduce_(partial.clone(memory_format=torch.contiguous_format), group)
+        ctx.mark_dirty(partial)
+        return all_reduce_(partial, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -96,18 +84,14 @@ class _AllToAll(Function):
         return _AllToAll.apply(grad, ctx.group), None
 
 
-def copy_to(x: Tensor, group: Group) -> Tensor:
-    """Enter a tensor-parallel region."""
-    return x if group.size == 1 else _CopyToModelParallel.apply(x, group)
-
-
 def reduce_from(partial: Tensor, group: Group, *, sequence: bool = False) -> Tensor:
-    """Leave a tensor-parallel region."""
+    """Leave a tensor-parallel region. `partial` may be overwritten."""
     if group.size == 1:
         return partial
     if sequence and partial.shape[0] % group.size:
         raise ValueError(f"A sequence of {partial.shape[0]} cannot be split among {group.size} ranks.")
-    return (_ReduceScatterToSequenceParallel if sequence else _ReduceFromModelParallel).apply(partial, group)
+    function = _ReduceScatterToSequenceParallel if sequence else _ReduceFromModelParallel
+    return function.apply(partial.contiguous(), group)
 
 
 def split_heads(x: Tensor, group: Group) -> Tensor:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -16,7 +17,8 @@ class FullySharded:
 
     def __init__(self, model: Transformer, mesh: Mesh, compute: torch.dtype, *, stage: int) -> None:
         self.owners = mesh.replicas
-        replicas = DeviceMesh.from_group(mesh.replicas.handle, mesh.device.type)
+        with unset_fake_temporarily():  # under `lakemill plan`, whose tensors have no values, the ranks must be real
+            replicas = DeviceMesh.from_group(mesh.replicas.handle, mesh.device.type)
         policy = MixedPrecisionPolicy(compute, next(model.parameters()).dtype, cast_forward_inputs=False)
         # At stage 2, a block's gathered weights stay until its backward pass.
         self._units: list[Any] = [
@@ -30,7 +32,7 @@ class FullySharded:
     def masters(self) -> list[Tensor]:
         return [parameter.to_local().detach() for parameter in self._parameters]
 
-    def begin(self, micro_batches: int) -> None:
+    def begin(self, micro_batches: int | None) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 

@@ -4,6 +4,8 @@ A new layer draws the dense layer's initial values and keeps its part, so ranks 
 `torch.nn` would have drawn.
 """
 
+import math
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 from lakemill_training.boxes import Box
 from lakemill_training.parallel.collectives import reduce_from
 from lakemill_training.parallel.mesh import Group
-from lakemill_training.parallel.projection import project
+from lakemill_training.parallel.projection import project, project_back
 
 
 class SplitLayer(nn.Module):
@@ -73,7 +75,7 @@ class ColumnParallelLinear(SplitLayer):
 
 
 def project_together(x: Tensor, *layers: ColumnParallelLinear) -> tuple[Tensor, ...]:
-    """Apply column layers of one group to one input, with the collectives of a single layer."""
+    """Apply column layers of one group to one input, with the product and the collectives of a single layer."""
     parameters = [(layer.weight, layer.bias) for layer in layers]
     return project(x, parameters, layers[0].group, sequence=layers[0].sequence)
 
@@ -101,8 +103,23 @@ class RowParallelLinear(SplitLayer):
         self.bias = nn.Parameter(torch.zeros(d_out, dtype=dtype)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        total = reduce_from(F.linear(x, self.weight), self.group, sequence=self.sequence)
+        if self.group.size == 1:
+            return F.linear(x, self.weight, self.bias)
+        total = project_back(x, self.weight, self.group, sequence=self.sequence)
         return total if self.bias is None else total + self.bias
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # the same function, as one kernel that takes a third of the time of a CPU's tanh
+        return x * torch.sigmoid(x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
+    return F.gelu(x, approximate="tanh")
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {"gelu": F.gelu, "gelu_tanh": _gelu_tanh, "swiglu": _swiglu}
 
 
 class ParallelFFN(nn.Module):
@@ -122,9 +139,9 @@ class ParallelFFN(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if activation not in ("gelu", "gelu_tanh", "swiglu"):
+        if activation not in _ACTIVATIONS:
             raise ValueError(f'activation is {activation!r}. Use "gelu", "gelu_tanh" or "swiglu".')
-        self.activation = activation
+        self.activation, self._activate = activation, _ACTIVATIONS[activation]
         self.up = ColumnParallelLinear(
             d_model, d_ff, world, rank, bias=bias, group=group, sequence=sequence, dtype=dtype
         )
@@ -137,10 +154,8 @@ class ParallelFFN(nn.Module):
             )
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.activation == "swiglu":
-            gate, up = project_together(x, self.gate, self.up)
-            return self.down(F.silu(gate) * up)
-        return self.down(F.gelu(self.up(x), approximate="tanh" if self.activation == "gelu_tanh" else "none"))
+        layers = (self.gate, self.up) if self.activation == "swiglu" else (self.up,)
+        return self.down(self._activate(*project_together(x, *layers)))
 
 
 class VocabParallelEmbedding(SplitLayer):

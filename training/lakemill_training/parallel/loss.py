@@ -1,41 +1,113 @@
-"""Cross-entropy over a split vocabulary. Ranks exchange two numbers a token, and never the logits."""
+"""The output layer and its cross-entropy in one, a chunk of tokens at a time, so that the full logits never exist.
 
+A chunk's gradients are computed while its logits are at hand, which costs no product more than a dense layer does.
+The vocabulary is split among the ranks. They exchange two numbers a token, and never the logits.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from lakemill_training.parallel.collectives import all_gather
+from lakemill_training.parallel.collectives import all_gather, all_reduce_, start_reduce_scatter
 from lakemill_training.parallel.mesh import Group
+from lakemill_training.tiling import logit_rows
+
+_LOG2_E = 1 / math.log(2)
+_LEAST_SHARE = 1e-20  # of the probability that one rank's ids hold, so that dividing by it cannot overflow
+_ALIGNMENT = 64  # tensor cores, which 16-bit types run on, are several times slower on rows of an odd length
 
 
-class _VocabParallelCrossEntropy(Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, first: int, group: Group) -> Tensor:
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        columns = (targets - first).unsqueeze(-1)
-        mine = (columns >= 0) & (columns < logits.shape[-1])
+def exponentiate_(logits: Tensor, ids: int) -> tuple[Tensor, Tensor]:
+    """Overwrite the first `ids` columns with exp(logit - the row's largest). Returns each row's largest and sum."""
+    exact = logits[:, :ids].to(torch.promote_types(logits.dtype, torch.float32))
+    top = exact.amax(1, keepdim=True)
+    torch.add(top * -_LOG2_E, exact, alpha=_LOG2_E, out=exact).exp2_()  # on a CPU, exp2 takes half the time of exp
+    if exact.dtype != logits.dtype:
+        logits[:, :ids] = exact
+    return top, exact.sum(1, keepdim=True)
+
+
+@dataclass(frozen=True)
+class OutputLoss:
+    """This rank holds the ids from `first`. With `sequence`, the input is this rank's part of the sequence."""
+
+    vocab: int
+    first: int
+    group: Group
+    sequence: bool = False
+    exponentiate: Callable[[Tensor, int], tuple[Tensor, Tensor]] = exponentiate_
+
+    def __call__(self, x: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed loss, as [1], and each target's loss, which has no gradient. A negative target counts as zero."""
+        return _ChunkedLoss.apply(x, weight, targets, self, torch.is_grad_enabled())
+
+    def of_chunk(self, logits: Tensor, ids: int, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and a factor for each row. `logits` become their own gradient, divided by that factor."""
+        columns, counted = (targets - self.first).unsqueeze(1), (targets >= 0).unsqueeze(1)
+        mine = (columns >= 0) & (columns < ids)
         columns = columns * mine
-
-        top = logits.amax(-1, keepdim=True)
-        exps = (logits - top).exp_()
-        local = torch.stack([top + exps.sum(-1, keepdim=True).log(), logits.gather(-1, columns) * mine])
-        log_sums, chosen = all_gather(local.unsqueeze(0), group).unbind(1)  # each [ranks, ..., 1]
+        picked = logits.gather(1, columns)
+        top, total = self.exponentiate(logits, ids)
+        local = torch.stack([top + total.log(), picked * mine])
+        log_sums, chosen = all_gather(local.unsqueeze(0), self.group).unbind(1)  # each [ranks, tokens, 1]
         log_sum = log_sums.logsumexp(0)
+        factor = (top - log_sum).exp().clamp(min=_LEAST_SHARE)
+        # The target's probability less one is taken before rounding to the logits' type, as it may be near zero.
+        logits.scatter_(1, columns, ((picked - top).exp() - mine / factor).to(logits.dtype))
+        return ((log_sum - chosen.sum(0)) * counted).squeeze(1), factor * counted
 
-        counted = (targets >= 0).unsqueeze(-1)
-        ctx.save_for_backward(exps, (top - log_sum).exp() * counted, columns, mine)
-        return ((log_sum - chosen.sum(0)) * counted).squeeze(-1)
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right`, in place where it can be. A sum of several products is kept in at least fp32."""
+    if total is None:
+        return left @ right
+    total = total.to(torch.promote_types(total.dtype, torch.float32))
+    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
+
+
+class _ChunkedLoss(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, loss: OutputLoss, learning: bool
+    ) -> tuple[Tensor, Tensor]:
+        sharers = loss.group if loss.sequence else Group()
+        held, wanted = x.flatten(0, -2), targets.reshape(sharers.size, -1)  # [tokens, hidden], [sharers, tokens]
+        ids, exact = len(weight), torch.promote_types(x.dtype, torch.float32)
+        if x.dtype != exact and ids % _ALIGNMENT:
+            weight = F.pad(weight, (0, 0, 0, -ids % _ALIGNMENT))  # rows of zeros, whose logits stay zero
+        # By the mean share of the vocabulary, since all ranks must cut alike.
+        rows = -(-logit_rows(wanted.numel(), loss.vocab // loss.group.size, x.shape[-1], x.itemsize) // sharers.size)
+        scratch = x.new_empty(rows * sharers.size, len(weight))
+        losses = x.new_empty(wanted.shape, dtype=exact)
+        grad_x, grad_weight = torch.empty_like(held), None
+        for start in range(0, len(held), rows):
+            part = slice(start, start + rows)
+            chunk = all_gather(held[part], sharers)
+            logits = torch.mm(chunk, weight.T, out=scratch[: len(chunk)])
+            found, factor = loss.of_chunk(logits, ids, wanted[:, part].flatten())
+            losses[:, part] = found.view(sharers.size, -1)
+            if learning:
+                partial, scattering = (logits @ weight).mul_(factor), None
+                if sharers.size > 1:
+                    partial, scattering = start_reduce_scatter(partial, sharers)
+                grad_weight = _add_product(grad_weight, logits.T, torch.mul(chunk, factor, out=torch.empty_like(chunk)))
+                if scattering:
+                    scattering.wait()
+                grad_x[part] = partial
+        if grad_weight is not None:
+            grad_x = grad_x if loss.sequence else all_reduce_(grad_x, loss.group)
+            ctx.save_for_backward(grad_x.view(x.shape), grad_weight[:ids].to(x.dtype))
+        losses = losses.view(targets.shape)
+        ctx.mark_non_differentiable(losses)
+        return losses.flatten().sum(0, keepdim=True), losses
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        exps, to_softmax, columns, mine = ctx.saved_tensors
-        grad = grad.unsqueeze(-1)
-        # In place, since this is the largest tensor of the step and nothing else needs it.
-        return exps.mul_(to_softmax * grad).scatter_add_(-1, columns, -grad * mine), None, None, None
-
-
-def cross_entropy(logits: Tensor, targets: Tensor, first: int, group: Group) -> Tensor:
-    """Each token's loss, in at least fp32. `logits` cover the ids from `first`; a negative target counts as zero."""
-    return _VocabParallelCrossEntropy.apply(logits, targets, first, group)
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        # In place, since nothing else needs them. A second backward pass fails on torch's version check.
+        return *(saved.mul_(grad) for saved in ctx.saved_tensors), None, None, None

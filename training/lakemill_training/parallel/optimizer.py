@@ -35,8 +35,8 @@ class DataParallel(Protocol):
     def masters(self) -> list[Tensor]:
         """The rows that this rank owns, in the master precision."""
 
-    def begin(self, micro_batches: int) -> None:
-        """Clear the gradients before a step's first backward pass."""
+    def begin(self, micro_batches: int | None) -> None:
+        """Clear the gradients before a step's first backward pass. With None, no reduction starts during the passes."""
 
     def gradients(self) -> list[Tensor]:
         """The gradients of `masters`, summed over the replicas. Call once a step."""
@@ -69,12 +69,15 @@ class ShardedAdamW:
         _sum_together([gradients[i] for i in self._held if self._placements[i].tied], self._mesh.embedding)
         return gradients
 
-    def step(self, gradients: list[Tensor], lr: float) -> Tensor:
-        """Clip and update. Returns the gradient norm before clipping."""
-        squares = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+    def squared_norm(self, gradients: list[Tensor]) -> Tensor:
+        """This rank's term of the whole gradient's squared norm, as [1]."""
+        squares = torch.zeros(1, dtype=torch.float64, device=self._mesh.device)
         if self._primary:
             squares += torch.stack(torch._foreach_norm([gradients[i] for i in self._primary])).double().square().sum()
-        norm = all_reduce_(squares, self._mesh.world).sqrt()
+        return squares
+
+    def step(self, gradients: list[Tensor], norm: Tensor, lr: float) -> None:
+        """Clip by the whole gradient's norm, and update."""
         if self._train.grad_clip:
             scale = (self._train.grad_clip / (norm + 1e-6)).clamp(max=1)
             torch._foreach_mul_(gradients, scale.to(gradients[0].dtype))
@@ -100,7 +103,6 @@ class ShardedAdamW:
                 maximize=False,
             )
         self.replicas.publish()
-        return norm
 
     def _tensors(self, indices: list[int], *, moments: bool) -> Iterator[tuple[str, Box, Tensor]]:
         kinds = {"": self.replicas.masters()}
@@ -118,9 +120,12 @@ class ShardedAdamW:
         """As `state`, without the moments."""
         return self._tensors(self._primary, moments=False)
 
+    def tensors(self) -> list[Tensor]:
+        """All master weights and moments that this rank holds, copies of other ranks' included."""
+        return [tensor for _, _, tensor in self._tensors(self._held, moments=True)]
+
     def held_bytes(self) -> int:
-        """The memory of this rank's master weights and moments."""
-        return sum(tensor.nbytes for _, _, tensor in self._tensors(self._held, moments=True))
+        return sum(tensor.nbytes for tensor in self.tensors())
 
     def load(self, source: TensorSource, step: int = 0) -> None:
         """Take the weights from a source, and past step 0 the moments too."""

@@ -17,16 +17,17 @@ class OneStage:
 
     def run(self, inputs: Tensor, targets: Tensor, keys: Tensor) -> Tensor | None:
         """Each sample's summed loss, on the last stage. In training mode, it also adds the mean loss's gradients."""
-        losses = []
-        for batch in zip(*(whole.split(self._micro_batch) for whole in (inputs, targets, keys)), strict=True):
-            loss = self._model(*batch)
-            if self._model.training:
-                self._objective(loss).backward()
-            losses.append(loss.detach())
-        return torch.cat(losses)
+        batches = zip(*(whole.split(self._micro_batch) for whole in (inputs, targets, keys)), strict=True)
+        return torch.cat([self.learn(*batch) if self._model.training else self._model(*batch)[1] for batch in batches])
 
-    def _objective(self, losses: Tensor, _targets: Tensor | None = None) -> Tensor:
-        return losses.sum() * self._scale
+    def learn(self, *batch: Tensor) -> Tensor:
+        """One micro-batch's forward and backward passes."""
+        outputs = self._model(*batch)
+        self._objective(outputs).backward()
+        return outputs[1]
+
+    def _objective(self, outputs: tuple[Tensor, Tensor], _targets: Tensor | None = None) -> Tensor:
+        return outputs[0].sum() * self._scale
 
 
 class Pipeline(OneStage):
@@ -40,14 +41,14 @@ class Pipeline(OneStage):
         tokens = torch.empty(batch, length, dtype=torch.int64, device="meta")
         hidden_shape = (length // (parallel.tensor if parallel.sequence else 1), batch, model.architecture.hidden)
         hidden = torch.empty(hidden_shape, dtype=dtype, device="meta", requires_grad=True)
-        losses = torch.empty(batch, dtype=torch.promote_types(dtype, torch.float32), device="meta", requires_grad=True)
+        losses = torch.empty(batch, dtype=torch.promote_types(dtype, torch.float32), device="meta")
         stage = PipelineStage(
             model,
             mesh.pipeline.rank,
             mesh.pipeline.size,
             mesh.device,
             input_args=tokens if mesh.is_first_stage else hidden,
-            output_args=losses if mesh.is_last_stage else hidden,
+            output_args=(losses.new_empty(1, requires_grad=True), losses) if mesh.is_last_stage else hidden,
             group=mesh.pipeline.handle,
         )
         count = train.global_batch // parallel.data // batch
@@ -57,5 +58,5 @@ class Pipeline(OneStage):
 
     def run(self, inputs: Tensor, targets: Tensor, keys: Tensor) -> Tensor | None:
         step = self._schedule.step if self._model.training else self._schedule.eval
-        losses = step(*([inputs] if self._mesh.is_first_stage else []), target=targets, targets=targets, keys=keys)
-        return None if losses is None else losses.detach()
+        outputs = step(*([inputs] if self._mesh.is_first_stage else []), target=targets, targets=targets, keys=keys)
+        return None if outputs is None else outputs[1]

@@ -6,7 +6,7 @@ recomputation, a resumed run and any other layout all draw the same masks.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -34,6 +34,10 @@ class RandomTracker:
     rate: float
     keys: Tensor | None  # [batch], from `sample_keys`
     first_position: int  # of this rank's part of the sequence
+
+    def after(self, sites: int) -> "RandomTracker":
+        """Numbers its sites from `sites`. The offset lies in a tensor, so that all blocks share one compiled graph."""
+        return replace(self, keys=self.keys + sites) if self.rate and self.keys is not None else self
 
     def dropout(self, x: Tensor, site: int) -> Tensor:
         """`x` is [sequence, batch, channels], and `site` numbers the dropouts of the whole model."""

@@ -33,7 +33,7 @@ class _Bucket:
         aliased = owners.size == 1 and parameters[0].dtype == dtype
         self._master = None if aliased else torch.zeros_like(self._sums[0])
         self.masters = [each.detach() for each in parameters] if self._master is None else self._owned(self._master)
-        self._awaited = 0
+        self._awaited: int | None = 0
         self._work: dist.Work | None = None
         for parameter, columns in zip(parameters, self._sums.split(self._widths, 1), strict=True):
             parameter.register_post_accumulate_grad_hook(partial(self._collect, columns))
@@ -42,9 +42,9 @@ class _Bucket:
         shapes = [Box.whole(each.shape).chunk(self._owners.size, self._owners.rank).shape for each in self._parameters]
         return [run[: math.prod(shape)].view(shape) for run, shape in zip(row.split(self._widths), shapes, strict=True)]
 
-    def begin(self, micro_batches: int) -> None:
+    def begin(self, micro_batches: int | None) -> None:
         self._sums.zero_()
-        self._awaited = micro_batches * len(self._parameters)
+        self._awaited = None if micro_batches is None else micro_batches * len(self._parameters)
 
     def _collect(self, columns: Tensor, parameter: Tensor) -> None:
         assert parameter.grad is not None
@@ -52,21 +52,30 @@ class _Bucket:
         if padding := columns.numel() - flat.numel():
             flat = F.pad(flat, (0, padding))
         columns.add_(flat.view(columns.shape))
-        self._awaited -= 1
-        if self._awaited == 0 and self._owners.size > 1:
+        if self._awaited is not None:
+            self._awaited -= 1
+            if self._awaited == 0:
+                self._start_reduction()
+
+    def _start_reduction(self) -> None:
+        if self._owners.size > 1:
             mine = self._sums[self._owners.rank]
             self._work = reduce_scatter_into(mine, self._sums.view(-1), group=self._owners.handle, async_op=True)
-        elif self._awaited == 0 and self._replicas.size > 1:
+        elif self._replicas.size > 1:
             self._work = dist.all_reduce(self._sums, group=self._replicas.handle, async_op=True)
 
     def finish(self) -> None:
-        assert self._awaited == 0, "every parameter gets one gradient from each micro-batch"
+        if self._awaited is None:
+            self._start_reduction()
+        assert not self._awaited, "every parameter gets one gradient from each micro-batch"
         if self._work is not None:
             self._work.wait()
             self._work = None
 
     def publish(self) -> None:
-        if self._master is not None:
+        if self._master is not None and self._owners.size == 1:
+            torch._foreach_copy_([parameter.detach() for parameter in self._parameters], self.masters)
+        elif self._master is not None:
             rows = all_gather(self._master.to(self._parameters[0].dtype).unsqueeze(0), self._owners)
             for parameter, columns in zip(self._parameters, rows.split(self._widths, 1), strict=True):
                 parameter.detach().view(-1).copy_(columns.flatten()[: parameter.numel()])
@@ -90,7 +99,7 @@ class Replicated:
     def masters(self) -> list[Tensor]:
         return [master for bucket in self._buckets for master in bucket.masters]
 
-    def begin(self, micro_batches: int) -> None:
+    def begin(self, micro_batches: int | None) -> None:
         for bucket in self._buckets:
             bucket.begin(micro_batches)
 

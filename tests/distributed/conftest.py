@@ -1,0 +1,12 @@
+"""Tiny models run on one thread: on a busy machine, OpenMP's barriers make each small kernel a hundred times slower."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
