@@ -1,0 +1,122 @@
+"""The same footprint as a trace gives, by arithmetic: rougher, but in microseconds and without torch."""
+
+from lakemill_training import tiling
+from lakemill_training.planner.workload import Footprint, Workload
+
+_MASTER = 4  # bytes of a master weight, a moment or a gradient's sum
+
+
+class _Stage:
+    """Sizes on one rank. Weights are counted in elements, and activations in bytes for one micro-batch."""
+
+    def __init__(self, work: Workload, stage: int) -> None:
+        model, parallel, tensor = work.model, work.parallel, work.parallel.tensor
+        self.work, self.stage, self.layers = work, stage, len(work.layers(stage))
+        self.gpt2, self.first, self.last = model.family == "gpt2", stage == 0, stage == parallel.pipeline - 1
+        self.replicas = parallel.data * parallel.context
+        self.sharded = parallel.zero >= 2 and self.replicas > 1
+        self.pieces = tensor if parallel.sequence else 1
+
+        inner, kv = (heads * model.head_dim / tensor for heads in (model.heads, model.kv_heads))
+        ffn = model.ffn_hidden / tensor
+        self.block = model.hidden * (2 * inner + 2 * kv + (2 if self.gpt2 else 3) * ffn + (6 if self.gpt2 else 2))
+        self.table = model.vocab * model.hidden / tensor
+        self.positions = model.positions * model.hidden / tensor * (self.first and self.gpt2)
+        self.outer = self.table * (self.first or self.last if model.tied else self.first + self.last) + self.positions
+        self.weights = self.outer + self.layers * self.block
+
+        self.tokens = work.train.micro_batch * work.train.seq_len // parallel.context
+        self.whole = self.tokens * work.itemsize * model.hidden  # the residual stream
+        self.stream = self.whole / self.pieces  # this rank's part of it
+        held = self.tokens // self.pieces
+        self.piece = tiling.gathered_rows(held, model.hidden, self.pieces) / held  # as a share of the sequence
+        self.inner, self.kv, self.ffn = (self.tokens * work.itemsize * width for width in (inner, kv, ffn))
+
+    def state(self) -> tuple[float, float, float]:
+        work, weights = self.work, self.weights
+        if self.sharded:
+            share = _MASTER * weights / self.replicas
+            return share, share, 2 * share
+        owners = self.replicas if work.parallel.zero == 1 else 1
+        copies = 2 + (owners > 1 or work.itemsize < _MASTER)
+        return work.itemsize * weights, _MASTER * weights, _MASTER * copies * weights / owners
+
+    def _saved_by_block(self) -> float:
+        # RMSNorm keeps two fp32 copies, where LayerNorm keeps its input. Dropout keeps a byte an element.
+        norm = 2 if self.gpt2 else 1 + 2 * _MASTER / self.work.itemsize
+        masks = bool(self.work.train.dropout) / self.work.itemsize
+        attention = (2 + (self.work.parallel.context > 1)) * self.inner + 2 * self.kv
+        return 2 * (norm + masks) * self.stream + attention + (2 if self.gpt2 else 4) * self.ffn
+
+    def _scratch_of_block(self) -> float:
+        gathered = self.pieces > 1 and 2 * self.whole * self.piece
+        return self.stream + max(self.stream, gathered, self.ffn if self.gpt2 else 2 * self.ffn)
+
+    def _scratch_of_loss(self) -> float:
+        model, tensor, size = self.work.model, self.work.parallel.tensor, self.work.itemsize
+        rows = tiling.logit_rows(self.tokens, model.vocab // tensor, model.hidden, size)
+        logits, half = rows * model.vocab / tensor, size < _MASTER
+        chunks = 3 * self.whole * rows / self.tokens
+        if not half:
+            return (3 if self.gpt2 else 4) * self.stream + size * (logits + self.table) + chunks
+        sums = self.table * (size + _MASTER * (rows < self.tokens))
+        return (3 if self.gpt2 else 6) * self.stream + size * logits + sums + max(_MASTER * logits, chunks)
+
+    def _gathered_weights(self) -> float:
+        """What `fully_shard` holds beyond its shards. Under a pipeline, that is all weights and their gradients."""
+        size = self.work.itemsize
+        if not self.sharded:
+            return 0
+        if self.work.parallel.pipeline > 1:
+            return (size + _MASTER * (1 - 1 / self.replicas)) * self.weights
+        return size * (self.weights if self.work.parallel.zero == 2 else self.outer + 2 * self.block)
+
+    def activations(self) -> float:
+        work, parallel, block = self.work, self.work.parallel, self._saved_by_block()
+        kept = self.layers * (self.stream if work.train.recompute else block)
+        gradient = self.last * work.itemsize * self.table  # the output layer's, which the loss has already found
+        scratch = self._scratch_of_block() + block * work.train.recompute + gradient
+        scratch = max(scratch, self.last * self._scratch_of_loss())
+        alive, buffers = 1, 0.0
+        if parallel.pipeline > 1:
+            one_by_one = parallel.schedule == "1f1b" and work.micro_batches >= parallel.pipeline
+            alive = parallel.pipeline - self.stage if one_by_one else work.micro_batches
+            buffers = work.micro_batches * self.stream * ((not self.first) + (not self.last))
+        # Once the activations are gone, the tables' gradients come, and with ZeRO 2 and 3 their reduction.
+        tables = self.first * (work.itemsize * (2 * self.table + self.positions) + 2 * self.whole)
+        tables += self.sharded * _MASTER * self.outer
+        waiting = (alive - 1) * (kept + gradient + self.stream)
+        return max(kept + scratch, tables) + waiting + buffers + self._gathered_weights()
+
+    def sent(self) -> dict[str, float]:
+        work, parallel = self.work, self.work.parallel
+        count, again, size = work.micro_batches, work.train.recompute, work.itemsize
+        # In passes around the ring: an all-reduce is two, and a gather or a scatter one.
+        passes = self.layers * (8 + 2 * (self.pieces > 1) + again * (3 + (self.piece < 1) if self.pieces > 1 else 2))
+        passes += 2 * (self.first + self.last)
+        exchanged = self.layers * (2 + again) * 2 * (self.inner + self.kv)
+        if not self.sharded:
+            per_weight = _MASTER + (size if parallel.zero else _MASTER)
+        elif parallel.pipeline > 1:
+            per_weight = _MASTER + size * (parallel.zero - 1)
+        else:
+            per_weight = count * (_MASTER + size * (parallel.zero - 1))
+        owners = self.replicas if parallel.zero else 1
+        return {
+            "tensor": count * passes * self.whole * (1 - 1 / parallel.tensor),
+            "context": count * exchanged * (1 - 1 / parallel.context),
+            "replicas": self.weights * per_weight * (1 - 1 / self.replicas),
+            "pipeline": count * self.stream * ((not self.first) + (not self.last)),
+            "embedding": _MASTER * self.table / owners * (work.model.tied and self.first != self.last),
+        }
+
+
+def estimate(work: Workload, stage: int) -> Footprint:
+    sizes = _Stage(work, stage)
+    parameters, gradients, optimizer = map(int, sizes.state())
+    sent = {group: int(size) for group, size in sizes.sent().items() if size}
+    return Footprint(stage, parameters, gradients, optimizer, int(sizes.activations()), sent)
+
+
+def estimated_peak(work: Workload) -> int:
+    return max(estimate(work, stage).peak for stage in work.telling_stages())

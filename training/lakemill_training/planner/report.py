@@ -1,0 +1,127 @@
+"""What `lakemill plan` finds, as the JSON value that it prints. Sizes are in GiB."""
+
+import json
+import logging
+from dataclasses import asdict
+from typing import Any
+
+from lakemill.config import Config
+from lakemill.errors import UsageError
+from lakemill.storage import locate
+from lakemill_training.architecture import Architecture, design
+from lakemill_training.huggingface.origin import Origin
+from lakemill_training.layout import check_batch, check_model, seats
+from lakemill_training.planner import search
+from lakemill_training.planner.estimate import estimated_peak
+from lakemill_training.planner.machine import Machine, find_machine
+from lakemill_training.planner.tracing import trace
+from lakemill_training.planner.vocabulary import vocabulary_size
+from lakemill_training.planner.workload import GIB, Footprint, Workload
+
+log = logging.getLogger(__name__)
+
+_LISTED = 8
+_TRIES = 3  # traces for each answer, since one of a large model takes seconds
+
+
+def _architecture(config: Config) -> Architecture:
+    if config.model.from_:
+        return Origin.resolve(config.model.from_).architecture(lambda uri: locate(uri, config.s3))
+    return design(config.model, vocab=vocabulary_size(config.tokenizer), seq_len=config.train.seq_len, eod_id=0)
+
+
+class _Traces:
+    """Remembers the footprints of each workload."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, list[Footprint]] = {}
+
+    def stages(self, work: Workload) -> list[Footprint]:
+        settings = _settings(work)
+        if work.parallel.data * work.parallel.context == 1:
+            del settings["parallel.zero"]  # it has nothing to divide
+        key = json.dumps([settings, work.train.seq_len, work.parallel.schedule])
+        if key not in self._known:
+            log.info("Tracing a step of %s tokens a sequence on fake tensors.", f"{work.train.seq_len:,}")
+            self._known[key] = [trace(work, stage) for stage in work.telling_stages()]
+        return self._known[key]
+
+    def peak(self, work: Workload) -> int:
+        return max(footprint.peak for footprint in self.stages(work))
+
+
+def _settings(work: Workload) -> dict[str, Any]:
+    """The keys that the search chooses, as `--set` names them."""
+    layout = {f"parallel.{key}": value for key, value in work.parallel.plain(exclude={"schedule"}).items()}
+    return layout | {"train.micro_batch": work.train.micro_batch, "train.recompute": work.train.recompute}
+
+
+def _stage(work: Workload, footprint: Footprint) -> dict[str, Any]:
+    parts = ("parameters", "gradients", "optimizer", "activations", "peak")
+    return {
+        "stage": footprint.stage,
+        "layers": len(work.layers(footprint.stage)),
+        "memory_gib": {part: getattr(footprint, part) / GIB for part in parts},
+        "sent_gib_per_step": {group: size / GIB for group, size in footprint.sent.items()},
+    }
+
+
+def _ranked(ranked: list[search.Option], machine: Machine, traces: _Traces) -> list[dict[str, Any]]:
+    """The first is traced, and gives way to the next if it does not fit after all."""
+    fitting = search.fastest(ranked, machine.usable)
+    refuted = 0
+    while refuted < min(len(fitting), _TRIES) and traces.peak(fitting[refuted].work) > machine.usable:
+        refuted += 1
+    listed = fitting[refuted : refuted + _LISTED]
+    rows = []
+    for option in listed:
+        traced = option is listed[0] and refuted < _TRIES
+        peak = traces.peak(option.work) if traced else option.peak
+        figures = {"peak_gib_per_rank": peak / GIB, "traced": traced, "relative_time": option.cost / listed[0].cost}
+        rows.append({"settings": _settings(option.work)} | figures)
+    return rows
+
+
+def _longest(candidates: list[Workload], machine: Machine, traces: _Traces) -> dict[str, Any] | None:
+    """The estimate proposes a length, and a trace confirms it or corrects the estimate."""
+    limit = machine.usable
+    work = max(candidates, key=lambda each: search.longest(each, limit))
+    for _ in range(_TRIES):
+        if not (length := search.longest(work, limit)):
+            break
+        work = work.with_length(length)
+        if (peak := traces.peak(work)) <= machine.usable:
+            return {"seq_len": length, "settings": _settings(work), "peak_gib_per_rank": peak / GIB}
+        limit = 0.99 * estimated_peak(work) * machine.usable / peak
+    return None
+
+
+def make_report(config: Config, gpus: int | None = None, gpu_memory_gib: float | None = None) -> dict[str, Any]:
+    model, machine, traces = _architecture(config), find_machine(config, gpus, gpu_memory_gib), _Traces()
+    check_batch(config.train, config.parallel)
+    check_model(model, config.train, config.parallel)
+    work = Workload(model, config.train, config.parallel, machine.itemsize(config), bool(config.model.from_))
+    count = gpus or config.parallel.ranks
+    ranked = search.options(work, count, machine.ranks_per_node) if gpus or gpu_memory_gib else []
+    if gpus and not ranked:
+        raise UsageError(
+            f"No layout splits {model.heads} heads, {model.layers} layers and a batch of {config.train.global_batch} "
+            f"among exactly {gpus} GPUs. Try another --gpus, or a train.global_batch that {gpus} divides."
+        )
+    peak = traces.peak(work)
+    report = {
+        "parameters": model.parameters,
+        "peak_gib_per_rank": peak / GIB,
+        "fits": peak <= machine.usable and config.parallel.ranks <= count,
+        "device": "cuda" if machine.gpu else "cpu",
+        "precision": "bf16" if work.itemsize == 2 else "fp32",
+        "memory_gib_per_rank": machine.memory / GIB,
+        "usable_gib_per_rank": machine.usable / GIB,
+        "memory_source": machine.source,
+        "stages": [_stage(work, footprint) for footprint in traces.stages(work)],
+        "ranks": [asdict(seat) for seat in seats(config.parallel, machine.ranks_per_node)],
+    }
+    if ranked:
+        frugal = [option.work for option in ranked if option.work.train.micro_batch == 1]
+        report |= {"layouts": _ranked(ranked, machine, traces), "longest_sequence": _longest(frugal, machine, traces)}
+    return report

@@ -1,0 +1,171 @@
+"""Runs the real trainer as one rank of a fake process group, on tensors that have shapes and no memory."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.distributed._tools.fake_collectives
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lakemill_training.model.transformer import Transformer
+from lakemill_training.parallel.mesh import Mesh
+from lakemill_training.planner.workload import Footprint, Workload
+from lakemill_training.trainer import Trainer
+
+# For each collective: which argument is the whole message, and how often a ring passes a rank's share of it on.
+_COLLECTIVES = {
+    "allreduce_": (0, 2),
+    "_allgather_base_": (0, 1),
+    "_reduce_scatter_base_": (1, 1),
+    "alltoall_base_": (1, 1),
+}
+_GROUPS = ("tensor", "context", "replicas", "pipeline", "embedding")
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _tensors(each)
+
+
+class Ledger(TorchDispatchMode):
+    """Counts the bytes of all living tensors, and those that this rank sends."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__()
+        self.held, self.peaks = 0, [0]  # the peak of each phase
+        self.sent: Counter[str] = Counter()
+        self._sizes: dict[int, int] = {}
+        self._names = {handle.group_name: name for name in _GROUPS if (handle := getattr(mesh, name).handle)}
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it comes back as operations on the local tensors
+        if function is torch.ops.aten._local_scalar_dense.default:
+            return 1  # a step reads one value: its pipeline's first vote, on whether every stage knows its shapes
+        result = function(*arguments, **options or {})
+        if function.namespace == "c10d":
+            self._count_traffic(function.overloadpacket.__name__, arguments)
+        for tensor in _tensors(result):
+            if not tensor.is_meta:
+                self.note(tensor.untyped_storage())
+        return result
+
+    def note(self, storage: torch.UntypedStorage) -> None:
+        key = id(storage)
+        if key not in self._sizes:
+            weakref.finalize(storage, self._forget, key)
+        self.held += storage.nbytes() - self._sizes.get(key, 0)
+        self._sizes[key], self.peaks[-1] = storage.nbytes(), max(self.peaks[-1], self.held)
+
+    def begin_phase(self) -> None:
+        self.peaks.append(self.held)
+
+    def _forget(self, key: int) -> None:
+        self.held -= self._sizes.pop(key)
+
+    def _count_traffic(self, name: str, arguments: Any) -> None:
+        group = dist.ProcessGroup.unbox(next(each for each in arguments if isinstance(each, torch.ScriptObject)))
+        if name == "send":
+            size = sum(tensor.nbytes for tensor in arguments[0])
+        elif name in _COLLECTIVES:
+            position, passes = _COLLECTIVES[name]
+            whole = sum(tensor.nbytes for tensor in _tensors(arguments[position]))
+            size = whole * passes * (group.size() - 1) // group.size()
+        else:
+            return
+        if group.group_name in self._names:  # the few numbers that go to all ranks are left out
+            self.sent[self._names[group.group_name]] += size
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """`fully_shard` frees and restores weights by resizing their storage, which no dispatch mode sees."""
+        resize = torch.UntypedStorage.resize_
+
+        def resized(storage: torch.UntypedStorage, size: int) -> None:
+            resize(storage, size)
+            self.note(storage)
+
+        with patch.object(torch.UntypedStorage, "resize_", resized), self:
+            yield
+
+
+def _storages(tensors: Iterable[Tensor]) -> dict[int, int]:
+    local = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+    return {id(storage): storage.nbytes() for storage in (tensor.untyped_storage() for tensor in local)}
+
+
+def _mark_phases(model: Transformer, ledger: Ledger) -> None:
+    """A new phase begins wherever a forward or a backward pass enters or leaves the blocks."""
+
+    def mark(x: Tensor) -> None:
+        ledger.begin_phase()
+        x.register_hook(lambda _: ledger.begin_phase())
+
+    blocks = list(model.blocks.values())
+    blocks[0].register_forward_pre_hook(lambda _block, inputs: mark(inputs[0]))
+    blocks[-1].register_forward_hook(lambda _block, _inputs, output: mark(output))
+
+
+def _trace_step(work: Workload, stage: int, layers: int, micro_batches: int) -> np.ndarray:
+    """The bytes of the parameters, gradients and optimizer, then those sent to each group, then each phase's peak."""
+    parallel, rows = work.parallel, micro_batches * work.train.micro_batch
+    model = work.model.model_copy(update={"layers": layers * parallel.pipeline})
+    train = work.with_train(global_batch=rows * parallel.data, compile=False, cuda_graphs=False).train
+    rank = stage * parallel.ranks // parallel.pipeline
+    dist.init_process_group("fake", rank=rank, world_size=parallel.ranks, store=FakeStore())
+    try:
+        mesh = Mesh.build(parallel, torch.device("cpu"))
+        ledger = Ledger(mesh)
+        with FakeTensorMode(allow_non_fake_inputs=True), ledger.watching():
+            trainer = Trainer(model, train, parallel, mesh, torch.bfloat16 if work.itemsize == 2 else torch.float32)
+            _mark_phases(trainer.model, ledger)
+            ledger.begin_phase()
+            trainer.launch(1, np.zeros((rows, train.seq_len + 1), np.int64))
+            figures = [*(ledger.sent[group] for group in _GROUPS), *ledger.peaks[1:]]
+            weights, replicas = _storages(trainer.model.parameters()), trainer.optimizer.replicas
+            state = {key: size for key, size in _storages(trainer.optimizer.tensors()).items() if key not in weights}
+            return np.array(
+                [*(sum(each.values()) for each in (weights, _storages(replicas.gradients()), state)), *figures]
+            )
+    finally:
+        dist.destroy_process_group()
+
+
+def _extended(measure: Callable[[int], np.ndarray], wanted: int, few: int) -> np.ndarray:
+    """`measure(wanted)`, for figures that grow in a straight line from `few` on, by whichever way is less work."""
+    if wanted <= 2 * few + 1:
+        return measure(wanted)
+    first = measure(few)
+    return first + (measure(few + 1) - first) * (wanted - few)
+
+
+def trace(work: Workload, stage: int) -> Footprint:
+    """One step of the first rank of a stage.
+
+    Each further layer costs what the one before did, and so does each further micro-batch once a pipeline is full. A
+    large step is therefore found from small ones. Depth moves the peak from one phase to another, so each is extended.
+    """
+
+    def of_step(micro_batches: int) -> np.ndarray:
+        figures = _extended(lambda layers: _trace_step(work, stage, layers, micro_batches), len(work.layers(stage)), 3)
+        totals, peaks = np.split(figures, [3 + len(_GROUPS)])
+        return np.append(totals, peaks.max())
+
+    parameters, gradients, state, *sent, peak = _extended(
+        of_step, work.micro_batches, work.parallel.pipeline + 1
+    ).tolist()
+    traffic = {group: size for group, size in zip(_GROUPS, sent, strict=True) if size}
+    return Footprint(stage, parameters, gradients, state, peak - parameters - gradients - state, traffic)

@@ -1,0 +1,62 @@
+"""What is planned, and what it costs."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lakemill.config.training import Parallel, Train
+from lakemill_training.architecture import Architecture
+from lakemill_training.layout import stage_layers
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Architecture
+    train: Train
+    parallel: Parallel
+    itemsize: int  # of the type that it computes in
+    pretrained: bool = False  # then a learned position table keeps its size
+
+    @property
+    def micro_batches(self) -> int:
+        return self.train.global_batch // self.parallel.data // self.train.micro_batch
+
+    def with_train(self, **changes: Any) -> "Workload":
+        return replace(self, train=self.train.model_copy(update=changes))
+
+    def with_length(self, seq_len: int) -> "Workload":
+        model = self.model if self.pretrained else self.model.model_copy(update={"positions": seq_len})
+        return replace(self.with_train(seq_len=seq_len), model=model)
+
+    def layers(self, stage: int) -> range:
+        return stage_layers(self.model.layers, self.parallel.pipeline, stage)
+
+    def telling_stages(self) -> list[int]:
+        """Every stage of a short pipeline. Of a long one, those that can be the fullest: the ends, which hold the
+        embeddings, and the earliest with a spare layer. A later stage holds fewer micro-batches than an earlier one."""
+        stages = range(self.parallel.pipeline)
+        if len(stages) <= 4:
+            return list(stages)
+        return sorted({0, max(stages, key=lambda stage: len(self.layers(stage))), stages[-1]})
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on one rank of a pipeline stage."""
+
+    stage: int
+    parameters: int
+    gradients: int
+    optimizer: int  # the moments, and the master weights where they are a copy
+    activations: int  # all else at the step's peak, scratch included
+    sent: dict[str, int] = field(default_factory=dict)  # in one step, by group
+
+    @property
+    def peak(self) -> int:
+        return self.parameters + self.gradients + self.optimizer + self.activations
+
+
+def size_text(size: float) -> str:
+    unit = min(max(int(size).bit_length() - 1, 10) // 10, 4)
+    return f"{size / 1024**unit:,.1f} {' KMGT'[unit]}iB"
