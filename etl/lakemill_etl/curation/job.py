@@ -134,6 +134,7 @@ def _settled(tables: Tables, plan: Plan, buckets: Buckets) -> tuple[Settlement, 
 
 def _scans(files: list[tuple[RawFile, Part]], cached: set[str] | None) -> Iterator[list[RawFile]]:
     group, size = [], 0.0
+    files = sorted(files, key=lambda pair: pair[0].cached.name in (cached or ()))  # the slow ones start first
     for index, (file, part) in enumerate(files, 1):
         group.append(file)
         size += part.size * (_CACHED_SHARE if cached is None or file.cached.name in cached else 1)

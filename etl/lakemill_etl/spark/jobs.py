@@ -1,9 +1,11 @@
 """Spark jobs made of plain functions. Arrow tables cross a shuffle as opaque blocks, so the JVM decodes no row."""
 
 import base64
+import gc
 import json
 import logging
 import re
+import sys
 import threading
 import time
 import traceback
@@ -32,6 +34,7 @@ Blocks: TypeAlias = "RDD[tuple[int, bytes]]"  # the same, on their way
 _RESULT = -1
 _FAILURE = re.compile(r"lakemill-failure:([A-Za-z0-9+/=]+)")
 _PATIENCE_SECONDS = 60
+_frozen_modules = 0
 
 
 def run_each(settings: Spark, title: str, function: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
@@ -107,6 +110,15 @@ def _guarded(function: Callable[[Any], Iterable[R]], items: Iterable[Any]) -> It
         message = str(error) if isinstance(error, LakemillError | OSError) else traceback.format_exc(limit=-4)
         report = json.dumps([isinstance(error, UsageError), message]).encode()
         raise RuntimeError(f"lakemill-failure:{base64.b64encode(report).decode()}") from None
+    _freeze_imports()
+
+
+def _freeze_imports() -> None:
+    """Spark's worker collects garbage after every task, and would walk all that was imported each time."""
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules:
+        _frozen_modules = len(sys.modules)
+        gc.freeze()
 
 
 @contextmanager

@@ -3,12 +3,15 @@
 import atexit
 import logging
 import os
+import shutil
 import signal
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import IO, TYPE_CHECKING
 
 from lakemill import secrets
@@ -32,9 +35,11 @@ _EVERYWHERE = {
     "spark.executorEnv.OPENBLAS_NUM_THREADS": "1",
 }
 _ON_THIS_MACHINE = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
+# The JVM only schedules tasks and moves bytes, so the optimizing compiler never repays its time.
+_BRIEF_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
 _LOCAL_MODE = {
-    # The JVM only schedules tasks and moves bytes, so the optimizing compiler never repays its time.
-    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData -Xms256m",
+    "spark.driver.extraJavaOptions": f"{_BRIEF_JVM} -Xms256m",
+    "spark.python.unix.domain.socket.enabled": "true",  # over TCP, every task waits for a delayed acknowledgement
     "spark.python.daemon.module": "lakemill_etl.spark.daemon",
     "spark.executorEnv.PYTHONSAFEPATH": "1",
     "spark.python.worker.memory": "128m",
@@ -63,6 +68,7 @@ def stop() -> None:
         gateway = context._gateway
         if _is_alive(context):
             with suppress(Exception):
+                _dismiss_accumulators(context)
                 context.stop()
         _forget(gateway)
 
@@ -88,9 +94,12 @@ def _start(settings: Spark) -> "SparkContext":
     local = settings.master.startswith("local")
     loopback = local or settings.master.startswith(("spark://127.0.0.1:", "spark://localhost:"))
     values = _EVERYWHERE | (_ON_THIS_MACHINE if loopback else {}) | (_LOCAL_MODE if local else {}) | settings.conf
+    if local:
+        values.setdefault("spark.python.unix.domain.socket.dir", _socket_folder())
     conf = SparkConf(loadDefaults=False).setMaster(settings.master).setAll(list(values.items()))
     python = sys.executable if local else os.environ.get("PYSPARK_PYTHON", sys.executable)
     environment = {"JAVA_HOME": str(find_java().home), "PYSPARK_PYTHON": values.get("spark.pyspark.python", python)}
+    environment["SPARK_LAUNCHER_OPTS"] = os.environ.get("SPARK_LAUNCHER_OPTS", _BRIEF_JVM)
     if loopback:
         environment["SPARK_LOCAL_IP"] = "127.0.0.1"
     _output = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the JVM)
@@ -112,6 +121,25 @@ def _start(settings: Spark) -> "SparkContext":
     finally:
         if on_interrupt is not None and signal.getsignal(signal.SIGINT) is not on_interrupt:
             signal.signal(signal.SIGINT, on_interrupt)  # pyspark's own handler would outlast its context
+
+
+@cache
+def _socket_folder() -> str:
+    """Spark trusts whoever can reach these sockets, so it is private. Their paths are limited to about 100 bytes."""
+    folder = tempfile.mkdtemp(prefix="lakemill-", dir="/tmp" if len(tempfile.gettempdir()) > 40 else None)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _dismiss_accumulators(context: "SparkContext") -> None:
+    """Stopping their server takes up to a second, which nobody need wait for."""
+    server, context._accumulatorServer = context._accumulatorServer, None  # type: ignore[assignment]
+
+    def shut_down() -> None:
+        with suppress(OSError):
+            server.shutdown()
+
+    threading.Thread(target=shut_down, daemon=True).start()
 
 
 def _is_alive(context: "SparkContext") -> bool:
