@@ -8,9 +8,9 @@ from lakemill.errors import UsageError
 
 # The modules whose absence shows that an extra is not installed.
 EXTRAS = {
-    "etl": ("pyspark", "pyiceberg", "pyarrow", "tokenizers"),
+    "etl": ("pyspark", "pyiceberg", "pyarrow", "tokenizers", "numba"),
     "training": ("torch", "safetensors", "mlflow"),
-    "serving": ("torch", "transformers", "mlflow"),
+    "serving": ("torch", "transformers", "mlflow", "fastapi"),
     "airflow": ("airflow",),
     "s3": ("boto3",),
     "kubernetes": ("kubernetes",),

@@ -27,6 +27,7 @@ from lakemill_training.huggingface.weights import PretrainedWeights, weight_file
 from lakemill_training.job import Job
 from lakemill_training.launch.launchers import Launcher, check_launcher, launcher_for
 from lakemill_training.layout import check_batch, check_model
+from lakemill_training.planner.warning import warn_if_too_large
 from lakemill_training.sample_losses import SPIKE
 from lakemill_training.sync.plan import plan_sync
 
@@ -47,14 +48,18 @@ def check(config: Config) -> None:
     check_launcher(config)
     check_batch(config.train, config.parallel)
     if not config.model.from_:
-        model = design(config.model, vocab=config.tokenizer.vocab_size, seq_len=config.train.seq_len, eod_id=0)
-        check_model(model, config.train, config.parallel)
+        check_model(_designed(config), config.train, config.parallel)
     for source in config.sources:
         if source.indexed and not (config.tokenizer.from_ or config.model.from_):
             raise UsageError(
                 f'Source "{source.name}" is already tokenized, so a tokenizer cannot be fitted for it. '
                 "Set tokenizer.from, or model.from, to the one that made its files."
             )
+
+
+def _designed(config: Config) -> Architecture:
+    """The model as far as it is known before there is a tokenizer."""
+    return design(config.model, vocab=config.tokenizer.vocab_size, seq_len=config.train.seq_len, eod_id=0)
 
 
 def pin(home: Home) -> dict[str, Any]:
@@ -68,6 +73,9 @@ def pin(home: Home) -> dict[str, Any]:
         origin_id = origin.revision or remembered(
             home, [home.locate(origin.place)], lambda: _folder_id(home, origin, model)
         )
+    else:
+        model = _designed(config)
+    warn_if_too_large(config, model)
     indexed = {each.name: pin_shard(home, each.name, each.indexed) for each in config.sources if each.indexed}
     return Pinned(origin=origin, origin_id=origin_id, indexed=indexed).model_dump(mode="json")
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from lakemill import failures, secrets
-from lakemill.cli import data, erase, infra, inspect, lineage, models, operate, pipeline, serve, start
+from lakemill.cli import data, erase, infra, inspect, lineage, models, operate, pipeline, plan, serve, start
 from lakemill.cli.options import print_json
 from lakemill.progress import console
 
@@ -33,6 +33,7 @@ for command in (
     operate.trigger,
     operate.gc,
     erase.erase,
+    plan.plan,
     models.generate,
     serve.serve,
 ):
