@@ -5,20 +5,23 @@ mkdir -p "$1"
 folder=$(cd "$1" && pwd)
 PATH=$folder/bin:$PATH
 
-# Each is a program and the conda-forge package that has it. The tests also look on PATH.
-programs='' packages=''
+# Each is a program and the conda-forge package that has it. Without micromamba, one on PATH will do.
+packages=''
 for each in minio:minio-server postgres:postgresql etcd:etcd kube-apiserver:kubernetes-server \
-    docker-compose:docker-compose npm:nodejs; do
-    if ! command -v "${each%:*}" >/dev/null; then
-        programs="$programs ${each%:*}" packages="$packages ${each#*:}"
-    fi
-done
-
-if [ -n "$packages" ]; then
-    if ! command -v micromamba >/dev/null; then
-        echo "The service tests need these on PATH:$programs. Install them, or micromamba, and run make again." >&2
+    docker-compose:docker-compose; do
+    if [ ! -x "$folder/bin/${each%:*}" ] && command -v micromamba >/dev/null; then
+        packages="$packages ${each#*:}"
+    elif ! command -v "${each%:*}" >/dev/null; then
+        echo "The service tests need ${each%:*}. Put it on PATH, or install micromamba and run make again." >&2
         exit 1
     fi
+done
+if ! command -v npm >/dev/null; then
+    command -v micromamba >/dev/null || { echo "The service tests need npm, to install asl-validator." >&2 && exit 1; }
+    packages="$packages nodejs"
+fi
+
+if [ -n "$packages" ]; then
     mkdir -p "$folder/conda-meta" # `create` would refuse a folder that holds anything, or empty it
     micromamba install --yes --quiet --prefix "$folder" --channel conda-forge $packages
 fi

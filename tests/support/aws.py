@@ -7,13 +7,14 @@ import re
 import string
 import threading
 import uuid
-import warnings
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import boto3
 import pytest
 from moto.batch import models as moto_batch
+from moto.cloudformation import parsing
 from moto.core.models import default_user_config
 from moto.iam.models import iam_backends
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
@@ -93,8 +94,7 @@ def account(folder, s3_url=None):
     """boto3 finds it through the environment, here and in child processes."""
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     aws = Account(folder, s3_url)
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Tried to parse AWS::")  # it skips the resources that it does not know
+    with pytest.MonkeyPatch.context() as patch:
         for name, value in (aws.endpoints | {"MOTO_PORT": str(aws.server.server_port)}).items():
             patch.setenv(name, value)
         patch.setitem(default_user_config, "stepfunctions", {"execute_state_machine": True})
@@ -161,6 +161,7 @@ def _mend_cloudformation(patch, batch):
         moto_batch.JobDefinition: definition,
         StateMachine: machine,
     }
+    patch.setattr(parsing, "warnings", Mock())  # that it skips the resources that it does not know
     for model, make in makers.items():
         patch.setattr(model, "create_from_cloudformation_json", make)
         patch.setattr(model, "update_from_cloudformation_json", _remaking(make))

@@ -97,6 +97,11 @@ def _problems(config: Config) -> list[str]:
     places = {f"sources[{number}].path": source.path for number, source in enumerate(config.sources)}
     places |= {f"curate.decontaminate[{number}]": file for number, file in enumerate(config.curate.decontaminate)}
     problems += local_places(places | {"tokenizer.from": config.tokenizer.from_})
+    problems += [
+        f"curate.custom_filters has {name}, a file that jobs lack. Install it in the image, and give module:function."
+        for name in config.curate.custom_filters
+        if "/" in name
+    ]
 
     catalogs = {"catalog": config.catalog}
     addresses: dict[str, Any] = {"s3.endpoint_url": config.s3.endpoint_url, "sync.url": config.sync.url}

@@ -151,6 +151,7 @@ def test_roles_name_their_actions_and_resources_and_nothing_is_public():
         ("aws", "sources.0.path=lake", r"sources\[0\].path is /.*lake, which other machines cannot see"),
         ("aws", "tokenizer.from=./mine", "tokenizer.from is /"),
         ("aws", "curate.decontaminate=[evals.txt]", r"curate.decontaminate\[0\] is /"),
+        ("aws", "curate.custom_filters=['mine.py:keep']", "mine.py:keep, a file that jobs lack"),
         ("aws", "cluster.nodes=3", "does not divide the 8 rank"),
         ("aws", "train.launcher=local", "cluster.nodes is 2, but train.launcher is local"),
         ("aws", "train.launcher=kubernetes", "Use batch"),

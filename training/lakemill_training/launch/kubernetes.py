@@ -167,7 +167,7 @@ def _holds(indices: str | None, index: int) -> bool:
 
 def _node(index: int, pod: Object) -> Node:
     status, name = pod["status"], pod["metadata"]["name"]
-    state = next((each["state"] for each in status.get("containerStatuses", []) if each["name"] == "lakemill"), {})
+    state = {each["name"]: each["state"] for each in status.get("containerStatuses", [])}.get("lakemill", {})
     conditions = {each["type"]: each for each in status.get("conditions", [])}
     ended = state.get("terminated", {})
     if ended.get("exitCode") == 0 or status["phase"] == "Succeeded":

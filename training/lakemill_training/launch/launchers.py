@@ -43,5 +43,5 @@ def check_launcher(config: Config) -> None:
 def launcher_for(context: StageContext) -> Launcher:
     if context.config.train.launcher == "local":
         return LocalLauncher()
-    scheduled = {"kubernetes": IndexedJob, "batch": BatchJob}[context.config.train.launcher]
+    scheduled = BatchJob if context.config.train.launcher == "batch" else IndexedJob
     return RemoteLauncher(scheduled(context.config, context.work), context.config, context.work)

@@ -15,6 +15,7 @@ from lakemill.storage import locate
 from lakemill_training.job import Job
 from lakemill_training.launch import local
 from lakemill_training.launch.addresses import Place, find_place, node_index
+from lakemill_training.launch.environment import environment
 from lakemill_training.launch.events import Reporter
 from lakemill_training.launch.staging import stage_inputs
 
@@ -50,11 +51,11 @@ def _train(job: Job, index: int, nodes: int, patience: int, reporter: Reporter) 
     place, ranks = find_place(index, patience), job.parallel.ranks // nodes
     # NCCL would take the first interface that it finds, which need not lead to the other nodes.
     ways = {name: os.environ.get(name, place.interface) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
-    environment = local.environment(ranks) | ways | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "0"}
+    variables = environment(ranks) | ways | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "0"}
     with tempfile.TemporaryDirectory(prefix="lakemill-ranks-") as scratch:
         Path(scratch, "job.json").write_text(job.model_dump_json(by_alias=True))
         command = _command(place, nodes, ranks, patience, scratch)
-        local.supervise(command, environment, ranks, reporter, echo=lambda line: print(line, flush=True))
+        local.supervise(command, variables, ranks, reporter, echo=lambda line: print(line, flush=True))
 
 
 def _command(place: Place, nodes: int, ranks: int, patience: int, scratch: str) -> list[str]:
