@@ -1,5 +1,6 @@
 """Deduplication, the held-out split, and the tables that hold the result."""
 
+import json
 import random
 import re
 from pathlib import Path
@@ -10,9 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pyiceberg.catalog.sql import SqlCatalog
+from typer.testing import CliRunner
 
 import lakemill
 from lakemill.artifacts import Curated, Tokenized
+from lakemill.cli import data
 from lakemill.errors import UsageError
 from lakemill_etl.curation import components, job, rules
 from lakemill_etl.curation.split import RESERVED, TRAIN, Spares, top_up
@@ -215,9 +218,10 @@ def test_every_rule_gives_its_reason_and_the_report_shows_them_safely(pipeline):
         "copy of 7": ("excluded", None),
     }
     stored = [file.read_bytes() for file in Path(pipeline.home.pipeline.uri).rglob("*") if file.is_file()]
-    assert not any(word in data for data in stored for word in (b"buy now", b"alert(", b"confidential"))
+    assert not any(word in content for content in stored for word in (b"buy now", b"alert(", b"confidential"))
 
-    html = write_latest(pipeline.home).read_bytes().decode()
+    printed = CliRunner().invoke(data.app, ["report", "--config", str(pipeline.save()), "--json"]).stdout
+    html = Path(json.loads(printed)["report"]).read_text()
     tokens = sum(shard["tokens"] for shard in result.stages["tokenize"].outputs["shards"])
     for shown in ("&lt;script&gt;alert", "&lt;i&gt;.jsonl:4", "buy now", "[EMAIL]", "empty_text", f">{tokens:,}<"):
         assert shown in html
