@@ -8,12 +8,14 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 setup: $(READY)
 
+# Bytecode is compiled apart, on every core, as pip uses one. Some packages ship files that do not compile.
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "lakemill needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	scripts/install-java.sh .venv/jdk
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --constraint constraints.txt --editable ".[all,dev]"
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable ".[all,dev]"
+	@echo "Compiling bytecode"; $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests?|testing)/.*test_' .venv/lib || true
 	touch $@
 
 demo: $(READY)
@@ -22,10 +24,10 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-services: $(READY)
+services:
 	scripts/install-services.sh .tools
 
-test-services: services
+test-services: $(READY) services
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/services
 
 lint: $(READY)
@@ -34,5 +36,5 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: services
+bench: $(READY) services
 	set -e; for script in benchmarks/[!_]*.py; do echo "== $$script"; $(BIN)/python $$script; done
