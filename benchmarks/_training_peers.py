@@ -14,7 +14,7 @@ from lakemill_training.trainer import Trainer
 
 
 def lakemill(model, train, parallel, device, dtype):
-    trainer = Trainer(model, train, parallel, Mesh.build(parallel, device), dtype)
+    trainer = Trainer(model, train, parallel, Mesh.build(parallel, device).through_shared_memory(), dtype)
     trainer.optimizer.load(RandomWeights(model, 0))
     return lambda number, tokens: trainer.step(number, tokens).loss
 

@@ -46,7 +46,8 @@ def serve(pipe, rank, meet, build, model, train, parallel, cuda):
         loss = step(number, tokens)
         seconds = time.perf_counter() - began
         pipe.send((seconds, loss, peak_bytes(device), matmul_peak(device, dtype)))
-    os._exit(0)
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @contextmanager
@@ -73,6 +74,10 @@ def contender(build, model, train, parallel, cuda):
             for pipe in pipes:
                 pipe.recv()
             yield step
+            for pipe in pipes:
+                pipe.send(None)
+            for process in ranks:
+                process.join(10)
         finally:
             for process in ranks:
                 process.kill()
@@ -115,7 +120,7 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tensor", type=int, nargs="+", choices=[1, 2], default=[1, 2])
     parser.add_argument("--vocab", type=int, nargs="+")
-    parser.add_argument("--steps", type=int, default=12, help="timed steps of each contender")
+    parser.add_argument("--steps", type=int, default=10, help="timed steps of each contender")
     options = parser.parse_args()
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
     cuda = options.device == "cuda"

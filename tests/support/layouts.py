@@ -21,9 +21,12 @@ def settings(**changes):
     return Train(**values | {"warmup_steps": 0, "decay": "constant"} | changes)
 
 
-def train(model, train, parallel, dtype=torch.float64, device=CPU, recorder=None):
+def train(model, train, parallel, dtype=torch.float64, device=CPU, recorder=None, shared=False):
     """One rank's view of a short run. Tensors come as (name, box, values), copies included."""
     mesh = Mesh.build(parallel, device)
+    if shared:
+        mesh = mesh.through_shared_memory()
+        assert mesh.tensor.memory
     trainer = Trainer(model, train, parallel, mesh, dtype, recorder)
     trainer.optimizer.load(dense.Weights(model))
     owners = trainer.optimizer.replicas.owners

@@ -41,7 +41,8 @@ def join(job: Job, meet: str, sink: Sink) -> tuple[Mesh, torch.dtype]:
         where = torch.cuda.get_device_name(device) if cuda else "CPU"
         why = f", since there are only {gpus} GPU(s)" if gpus and not cuda and job.train.device == "auto" else ""
         sink.note(f"Training in {precision} with {world} rank{'s' * (world > 1)} on {where}{why}.")
-    return Mesh.build(job.parallel, device), torch.bfloat16 if precision == "bf16" else torch.float32
+    mesh = Mesh.build(job.parallel, device).through_shared_memory()
+    return mesh, torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 def leave(mesh: Mesh) -> None:

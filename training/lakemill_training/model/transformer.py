@@ -92,6 +92,9 @@ class Transformer(nn.Module):
             if not model.tied:
                 self.head = VocabParallelEmbedding(model.vocab, model.hidden, **options)
             self._loss = OutputLoss(model.vocab, self._output_layer.first, tensor, sequence)
+        for layer in self.modules():
+            if isinstance(layer, SplitLayer):
+                layer.group = tensor  # with its shared memory, for which the public layers have no argument
 
     @property
     def _output_layer(self) -> VocabParallelEmbedding:

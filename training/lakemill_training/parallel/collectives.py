@@ -14,20 +14,41 @@ all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor
 reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
+class _Finished:
+    def wait(self) -> None:
+        pass
+
+
+Work = dist.Work | _Finished
+
+
+def start_all_reduce_(tensor: Tensor, group: Group) -> Work:
+    """Sum a contiguous tensor in place."""
+    if group.memory:
+        group.memory.all_reduce_(tensor)
+    elif group.size > 1:
+        return dist.all_reduce(tensor, group=group.handle, async_op=True)
+    return _Finished()
+
+
 def all_reduce_(tensor: Tensor, group: Group) -> Tensor:
-    """Sum in place."""
-    if group.size > 1:
-        dist.all_reduce(tensor, group=group.handle)
+    start_all_reduce_(tensor, group).wait()
     return tensor
 
 
-def start_all_gather(shard: Tensor, group: Group) -> tuple[Tensor, dist.Work]:
+def start_all_gather(shard: Tensor, group: Group) -> tuple[Tensor, Work]:
     whole = shard.new_empty(shard.shape[0] * group.size, *shard.shape[1:])
+    if group.memory:
+        group.memory.all_gather_into(whole, shard.contiguous())
+        return whole, _Finished()
     return whole, all_gather_into(whole, shard.contiguous(), group=group.handle, async_op=True)
 
 
-def start_reduce_scatter(whole: Tensor, group: Group) -> tuple[Tensor, dist.Work]:
+def start_reduce_scatter(whole: Tensor, group: Group) -> tuple[Tensor, Work]:
     shard = whole.new_empty(whole.shape[0] // group.size, *whole.shape[1:])
+    if group.memory:
+        group.memory.reduce_scatter_into(shard, whole.contiguous())
+        return shard, _Finished()
     return shard, reduce_scatter_into(shard, whole.contiguous(), group=group.handle, async_op=True)
 
 

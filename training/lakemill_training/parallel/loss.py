@@ -83,13 +83,16 @@ class _ChunkedLoss(Function):
             weight = F.pad(weight, (0, 0, 0, -ids % _ALIGNMENT))  # rows of zeros, whose logits stay zero
         # By the mean share of the vocabulary, since all ranks must cut alike.
         rows = -(-logit_rows(wanted.numel(), loss.vocab // loss.group.size, x.shape[-1], x.itemsize) // sharers.size)
-        scratch = x.new_empty(rows * sharers.size, len(weight))
+        scratch = x.new_empty(rows * sharers.size * len(weight))
         losses = x.new_empty(wanted.shape, dtype=exact)
         grad_x, grad_weight = torch.empty_like(held), None
         for start in range(0, len(held), rows):
             part = slice(start, start + rows)
             chunk = all_gather(held[part], sharers)
-            logits = torch.mm(chunk, weight.T, out=scratch[: len(chunk)])
+            room = scratch[: len(chunk) * len(weight)]
+            # Id by id in memory, a CPU multiplies up to twice as fast. A GPU wants each token's logits together.
+            room = room.view(-1, len(chunk)).T if x.dtype == exact else room.view(len(chunk), -1)
+            logits = torch.mm(chunk, weight.T, out=room)
             found, factor = loss.of_chunk(logits, ids, wanted[:, part].flatten())
             losses[:, part] = found.view(sharers.size, -1)
             if learning:

@@ -1,6 +1,6 @@
 """The process groups of one rank. They are passed as arguments: there is no global parallel state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from lakemill.config.training import Parallel
 from lakemill_training.layout import embedding_groups, rank_groups
+from lakemill_training.parallel.shared_memory import SharedMemory
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Group:
     size: int = 1
     rank: int = 0
     handle: Any = None  # a ProcessGroup; None is the default group
+    memory: SharedMemory | None = None  # a faster way than the process group, where there is one
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,12 @@ class Mesh:
             replicas=_join(rank_groups(parallel, "data", "context")),
             embedding=_join(embedding_groups(parallel)),
         )
+
+    def through_shared_memory(self) -> "Mesh":
+        """For tensor groups of CPU ranks that share a machine. Every rank must call this."""
+        if self.device.type != "cpu" or self.tensor.size == 1:
+            return self
+        return replace(self, tensor=replace(self.tensor, memory=SharedMemory.open(self.tensor.handle)))
 
     @property
     def is_first_stage(self) -> bool:

@@ -7,12 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from lakemill_training.parallel.collectives import all_gather, reduce_from, start_all_gather, start_reduce_scatter
+from lakemill_training.parallel.collectives import (
+    all_gather,
+    reduce_from,
+    start_all_gather,
+    start_all_reduce_,
+    start_reduce_scatter,
+)
 from lakemill_training.parallel.mesh import Group
 from lakemill_training.tiling import gathered_rows
 
@@ -41,16 +46,15 @@ class _Project(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = (saved.to(grad.dtype) for saved in ctx.saved_tensors)  # they differ under autocast
         x, gathering = start_all_gather(x, ctx.group) if ctx.sequence else (x, None)
-        grad_x, summing = grad @ _joined(weights), None
+        grad_x = grad @ _joined(weights)
         if gathering:
             gathering.wait()
             grad_x, summing = start_reduce_scatter(grad_x, ctx.group)
-        elif ctx.group.size > 1:  # every rank used the whole input, so each holds part of its gradient
-            summing = dist.all_reduce(grad_x, group=ctx.group.handle, async_op=True)
+        else:  # every rank used the whole input, so each holds part of its gradient
+            summing = start_all_reduce_(grad_x, ctx.group)
         grad_weights = (grad.T @ x).split([len(weight) for weight in weights])
         grad_bias = grad.sum(0) if ctx.biased else None
-        if summing:
-            summing.wait()
+        summing.wait()
         return grad_x, None, None, grad_bias, *grad_weights
 
 
