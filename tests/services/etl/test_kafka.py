@@ -121,6 +121,16 @@ def test_updates_tombstones_bad_values_gaps_and_a_new_partition(pipeline, topic)
     assert curated["kafka_offsets"] == {"feed": {"0": 4, "1": 8, "2": 1}}
 
 
+def test_a_replaced_message_neither_hides_its_near_duplicates_nor_is_judged(pipeline, topic):
+    pipeline.settings["curate"] = {}
+    page = " ".join(f"word{number}" for number in range(200))
+    topic.send([(0, b"a", value(page)), (0, b"b", value("!!!")), (0, b"c", value("???")), (0, b"c", None)])
+    topic.send([(0, b"a", value(f"{page} edited")), (1, b"d", value(f"{page} copied")), (0, b"b", value("Mended."))])
+    dropped = pipeline.run("curate").outputs["dropped"]
+    assert dropped == {"deleted": 1, "near_duplicate": 1, "replaced": 2, "tombstone": 1}
+    assert set(pipeline.column("curated", "text")) == {f"{page} edited", "Mended."}
+
+
 def test_keys_that_only_choose_a_partition_replace_nothing(pipeline, topic):
     topic.settings.update(keyed=False, value="text")
     topic.send([(0, b"a", b"first"), (0, b"a", b"second"), (0, b"a", None)])

@@ -135,6 +135,11 @@ def test_an_s3_lake_and_home_give_the_shards_that_local_ones_do(bucket, endpoint
     assert all(remote.rows(table) == local.rows(table) for table in ("raw", "rejects", "curated", "dropped"))
     assert remote.ingest().idle and tokenize.reuse(remote.context("tokenize"), remote.outcomes["tokenize"])
 
+    (bucket / "lake" / "c.jsonl").write_bytes(write_jsonl(local.lake / "c.jsonl", documents(5, 500)).read_bytes())
+    for name in ("ingest_lake", "curate", "tokenize"):  # this copies tokens out of the earlier shards
+        results = remote.stage(name), local.stage(name)
+    assert results[0].content_id == results[1].content_id
+
 
 @pytest.mark.parametrize("kind", ["postgres", "glue", "rest"])
 def test_a_catalog_takes_every_kind_of_commit(kind, request, tmp_path):
