@@ -3,19 +3,15 @@
 The figures count bytes, not seconds, so they do not depend on how busy the machine is.
 """
 
-import multiprocessing
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterable
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
+from _training_ranks import allocated_peak, on_ranks
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 
 from lakemill.config.training import Model, Parallel, Train
 from lakemill_training.architecture import design
@@ -51,30 +47,21 @@ def saved_activations(trainer: Trainer, step: Callable[[], object]) -> int:
 
 def peak_of_a_step(trainer: Trainer, step: Callable[[], object]) -> int:
     """The allocator's high-water mark above the weights, gradients and optimizer, kernels' scratch included."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        step()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    return allocated_peak(step)
 
 
-def _rank(rank: int, meet: str, measure: Measure, family: Any, train: Train, parallel: Parallel) -> int:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", meet, world_size=parallel.ranks, rank=rank)
+def _measured(measure: Measure, family: Any, train: Train, parallel: Parallel) -> int:
     model = design(Model(family=family, hidden=256, heads=8), vocab=VOCAB, seq_len=train.seq_len, eod_id=0)
     trainer = Trainer(model, train, parallel, Mesh.build(parallel, torch.device("cpu")), torch.float32)
     trainer.optimizer.load(RandomWeights(model, 0))
     tokens = np.random.default_rng(0).integers(VOCAB, size=(1, train.seq_len + 1))
-    result = measure(trainer, lambda: trainer.step(1, tokens))
-    dist.barrier()
-    return result
+    return measure(trainer, lambda: trainer.step(1, tokens))
 
 
 def worst_rank(measure: Measure, family: str, seq_len: int = 512, recompute: bool = False, **layout: Any) -> int:
     parallel = Parallel(**layout)
     train = Train(seq_len=seq_len, global_batch=parallel.data, micro_batch=1, recompute=recompute)
-    with tempfile.TemporaryDirectory() as scratch, multiprocessing.get_context("fork").Pool(parallel.ranks) as pool:
-        jobs = [(rank, f"file://{scratch}/meet", measure, family, train, parallel) for rank in range(parallel.ranks)]
-        return max(pool.starmap(_rank, jobs, chunksize=1))
+    return max(on_ranks(parallel.ranks, _measured, measure, family, train, parallel))
 
 
 def saved_by_transformers(trainer: Trainer, _step: Callable[[], object]) -> int:
@@ -88,7 +75,6 @@ def saved_by_transformers(trainer: Trainer, _step: Callable[[], object]) -> int:
 
 
 def main() -> int:
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "KINETO_LOG_LEVEL": "6"}
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
     print(f"4 layers, width 256, 8 heads, vocabulary {VOCAB:,}, one sequence of 512 tokens a rank, fp32")
     missed = False

@@ -85,6 +85,8 @@ class _Stage:
         # Once the activations are gone, the tables' gradients come, and with ZeRO 2 and 3 their reduction.
         tables = self.first * (work.itemsize * (2 * self.table + self.positions) + 2 * self.whole)
         tables += self.sharded * _MASTER * self.outer
+        if self.sharded and work.micro_batches == parallel.pipeline == 1:
+            scratch -= _MASTER * self.weights / self.replicas  # its gradients are made only as the activations go
         waiting = (alive - 1) * (kept + gradient + self.stream)
         return max(kept + scratch, tables) + waiting + buffers + self._gathered_weights()
 

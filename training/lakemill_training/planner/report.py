@@ -83,17 +83,22 @@ def _ranked(ranked: list[search.Option], machine: Machine, traces: _Traces) -> l
 
 
 def _longest(candidates: list[Workload], machine: Machine, traces: _Traces) -> dict[str, Any] | None:
-    """The estimate proposes a length, and a trace confirms it or corrects the estimate."""
-    limit = machine.usable
+    """The estimate proposes a length, and each trace corrects the next proposal. Only a traced length is given."""
+    limit, found = machine.usable, {}
     work = max(candidates, key=lambda each: search.longest(each, limit))
     for _ in range(_TRIES):
         if not (length := search.longest(work, limit)):
             break
         work = work.with_length(length)
-        if (peak := traces.peak(work)) <= machine.usable:
-            return {"seq_len": length, "settings": _settings(work), "peak_gib_per_rank": peak / GIB}
-        limit = 0.99 * estimated_peak(work) * machine.usable / peak
-    return None
+        share = traces.peak(work) / machine.usable
+        if share <= 1:
+            found[length] = share * machine.usable / GIB
+        if 0.97 <= share <= 1:
+            break
+        limit = 0.99 * estimated_peak(work) / share
+    if not found:
+        return None
+    return {"seq_len": max(found), "settings": _settings(work), "peak_gib_per_rank": found[max(found)]}
 
 
 def make_report(config: Config, gpus: int | None = None, gpu_memory_gib: float | None = None) -> dict[str, Any]:
@@ -109,7 +114,7 @@ def make_report(config: Config, gpus: int | None = None, gpu_memory_gib: float |
             f"among exactly {gpus} GPUs. Try another --gpus, or a train.global_batch that {gpus} divides."
         )
     peak = traces.peak(work)
-    report = {
+    report: dict[str, Any] = {
         "parameters": model.parameters,
         "peak_gib_per_rank": peak / GIB,
         "fits": peak <= machine.usable and config.parallel.ranks <= count,

@@ -1,0 +1,92 @@
+"""`lakemill plan` against the allocator of real gloo ranks, and on the 33B examples. Exits 1 if a target is missed."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from _training_ranks import allocated_peak, on_ranks
+
+from lakemill.config.training import Model, Parallel, Train
+from lakemill_training.architecture import design
+from lakemill_training.model.initialization import RandomWeights
+from lakemill_training.parallel.mesh import Mesh
+from lakemill_training.planner.tracing import trace
+from lakemill_training.planner.workload import Workload
+from lakemill_training.trainer import Trainer
+
+VOCAB, SEQ_LEN = 8192, 512
+LAYOUTS = [
+    ("gpt2", {}),
+    ("gpt2", {"tensor": 2, "sequence": True}),
+    ("llama", {"context": 2, "zero": 1}),
+    ("llama", {"pipeline": 2}),
+    ("llama", {"data": 2, "zero": 3}),
+]
+
+
+def real_peak(work):
+    """Everything from building the trainer to the end of its second step."""
+
+    def run():
+        trainer = Trainer(work.model, work.train, work.parallel, mesh, torch.float32)
+        trainer.optimizer.load(RandomWeights(work.model, 0))
+        for step in (1, 2):
+            trainer.step(step, np.zeros((len(trainer.samples(step)), SEQ_LEN + 1), np.int64))
+
+    mesh = Mesh.build(work.parallel, torch.device("cpu"))
+    return allocated_peak(run)
+
+
+def against_real_ranks():
+    print(f"4 layers, width 256, vocabulary {VOCAB:,}, batch 4 x {SEQ_LEN} in micro-batches of 2, fp32")
+    train, works = Train(seq_len=SEQ_LEN, global_batch=4, micro_batch=2), []
+    for family, layout in LAYOUTS:
+        model = design(Model(family=family, hidden=256), vocab=VOCAB, seq_len=SEQ_LEN, eod_id=0)
+        works.append(Workload(model, train, Parallel(**layout), 4))
+    real = [max(on_ranks(work.parallel.ranks, real_peak, work)) for work in works]  # forked before anything is traced
+    for (family, layout), work, measured in zip(LAYOUTS, works, real, strict=True):
+        planned = max(trace(work, stage).peak for stage in work.telling_stages())
+        error = planned / measured - 1
+        print(
+            f"  {family:6}{layout!s:34} planned {planned / 2**20:6.1f} MiB, real {measured / 2**20:6.1f}: {error:+.1%}"
+        )
+        yield abs(error) <= 0.15
+
+
+def on_the_examples():
+    for gpus in (32, 64):
+        example = Path(__file__).parents[1] / f"examples/gpt-33b-{gpus}-gpus.yaml"
+        command = [
+            sys.executable,
+            "-m",
+            "lakemill",
+            "plan",
+            "-c",
+            example,
+            f"--gpus={gpus}",
+            "--gpu-memory=40",
+            "--json",
+        ]
+        began, process = (
+            time.perf_counter(),
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL),
+        )
+        report = json.load(process.stdout)
+        gigabytes = os.wait4(process.pid, 0)[2].ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+        seconds = time.perf_counter() - began
+        print(
+            f"{example.name}: {report['peak_gib_per_rank']:.1f} GiB a rank; the longest sequence on 40 GiB is "
+            f"{report['longest_sequence']['seq_len']:,}; planned in {seconds:.0f} s and {gigabytes:.2f} GB"
+        )
+        yield report["peak_gib_per_rank"] <= 40 and seconds < 120 and gigabytes < 4
+
+
+if __name__ == "__main__":
+    met = all([*against_real_ranks(), *on_the_examples()])
+    print(f"targets (15%, 40 GiB, 120 s, 4 GB): {'met' if met else 'MISSED'}")
+    sys.exit(not met)
