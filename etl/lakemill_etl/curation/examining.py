@@ -16,7 +16,7 @@ from lakemill.errors import LakemillError
 from lakemill.hashing import digest
 from lakemill.storage import Location
 from lakemill_etl.curation.custom import CustomFilter
-from lakemill_etl.curation.rules import BANDS
+from lakemill_etl.curation.rules import BANDS, id_bytes
 from lakemill_etl.tables.parts import read_part
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Examiner:
 
 def facts_of(examiner: Examiner, file: Location, doc_ids: pa.ChunkedArray, cached: Location) -> pa.Table:
     """The facts of a file's rows. The cache may vanish or be damaged at any moment, at no cost but time."""
-    ids = hashlib.sha256("".join(doc_ids.to_pylist()).encode()).hexdigest().encode()
+    ids = hashlib.sha256(id_bytes(doc_ids)).hexdigest().encode()
     with suppress(OSError, LakemillError, pa.ArrowException):
         stored = pq.ParquetFile(pa.BufferReader(cached.read_bytes()), page_checksum_verification=True)
         if (stored.schema_arrow.metadata or {}).get(_EXAMINED_IDS) == ids:

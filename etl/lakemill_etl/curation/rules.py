@@ -3,6 +3,7 @@
 Rows carry a `reason`, which is null until a rule drops them.
 """
 
+import binascii
 import zlib
 from collections.abc import Iterator
 
@@ -16,9 +17,16 @@ DUPLICATES = ("exact_duplicate", "near_duplicate")
 ON_REQUEST = ("excluded", "replaced", "deleted", "tombstone")  # someone asked for these rows to go
 
 
+def id_bytes(doc_ids: pa.ChunkedArray | pa.Array) -> bytes:
+    """The doc_ids back to back, 16 bytes each."""
+    chunks = doc_ids.chunks if isinstance(doc_ids, pa.ChunkedArray) else [doc_ids]
+    fixed = (chunk.cast(pa.binary(32)) for chunk in chunks if len(chunk))
+    return b"".join(binascii.unhexlify(ids.buffers()[1].slice(32 * ids.offset, 32 * len(ids))) for ids in fixed)
+
+
 def id_words(doc_ids: pa.ChunkedArray | pa.Array) -> np.ndarray:
     """Each doc_id as four 32-bit words: [documents, 4]."""
-    return np.frombuffer(bytes.fromhex("".join(doc_ids.to_pylist())), ">u4").reshape(-1, 4).astype(np.uint64)
+    return np.frombuffer(id_bytes(doc_ids), ">u4").reshape(-1, 4).astype(np.uint64)
 
 
 def nodes_of(doc_ids: pa.ChunkedArray | pa.Array) -> np.ndarray:
@@ -33,9 +41,10 @@ def range_of(hashes: np.ndarray, count: int) -> np.ndarray:
 
 
 def grouped(rows: pa.Table, buckets: np.ndarray) -> Iterator[tuple[int, pa.Table]]:
-    order = np.argsort(buckets, kind="stable")
-    numbers, starts = np.unique(buckets[order], return_index=True)
-    for number, members in zip(numbers, np.split(order, starts[1:]), strict=False):
+    sizes = np.bincount(buckets.astype(np.int64))
+    order = np.argsort(buckets.astype(np.min_scalar_type(len(sizes))), kind="stable")  # narrow keys sort by radix
+    numbers = np.flatnonzero(sizes)
+    for number, members in zip(numbers, np.split(order, np.cumsum(sizes[numbers])), strict=False):
         yield int(number), rows if len(members) == len(rows) else rows.take(members)
 
 

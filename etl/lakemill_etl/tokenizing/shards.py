@@ -12,6 +12,7 @@ from lakemill.hashing import digest, file_digest
 from lakemill.indexed import IndexedDatasetWriter
 from lakemill.storage import Location
 from lakemill_etl.curation.dataset import Documents, File
+from lakemill_etl.curation.rules import id_bytes
 from lakemill_etl.tokenizing.earlier import DOC_ID, SUFFIXES, EarlierShard, Written, as_binary, bytes_digest
 from lakemill_etl.tokenizing.encoders import Unfaithful, encoder_for
 
@@ -98,7 +99,7 @@ def _encoded(task: ShardTask, texts: list[str]) -> pa.Array:
 
 
 def _doc_ids(*tables: pa.Table) -> np.ndarray:
-    return np.frombuffer(bytes.fromhex("".join("".join(rows["doc_id"].to_pylist()) for rows in tables)), DOC_ID)
+    return np.frombuffer(b"".join(id_bytes(rows["doc_id"]) for rows in tables), DOC_ID)
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:
