@@ -46,7 +46,7 @@ STAGES = (
         "curate",
         "lakemill_etl.stages.curate",
         after=("ingest_lake", "ingest_stream"),
-        doc="Removes duplicates and holds documents out, into the `curated` and `dropped` tables.",
+        doc="Filters, removes duplicates and holds documents out, into the `curated` and `dropped` tables.",
         timeout=timedelta(hours=12),
         resources="spark",
         cached=True,

@@ -1124,7 +1124,7 @@ Resources:
             },
             "curate": {
               "Type": "Task",
-              "Comment": "Removes duplicates and holds documents out, into the `curated` and `dropped` tables.",
+              "Comment": "Filters, removes duplicates and holds documents out, into the `curated` and `dropped` tables.",
               "Resource": "arn:aws:states:::batch:submitJob.sync",
               "Parameters": {
                 "JobName": "curate",
