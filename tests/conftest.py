@@ -15,6 +15,7 @@ os.environ.update(
     MLFLOW_HTTP_REQUEST_MAX_RETRIES="1",
     MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
     MLFLOW_MODEL_CATALOG_URI="",
+    OMP_NUM_THREADS="1",  # test files run side by side, and threads that share a core wait for each other
     SPARK_LOCAL_IP="127.0.0.1",
 )
 for name in ("MLFLOW_TRACKING_URI", "AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"):
