@@ -1,22 +1,12 @@
-"""Real gloo ranks for the memory benchmarks, and the allocator's own count of their bytes."""
+"""Real gloo ranks for the memory benchmarks."""
 
 import multiprocessing
 import os
 import sys
 import tempfile
-from itertools import accumulate
 
 import torch
 import torch.distributed as dist
-from torch.profiler import ProfilerActivity, profile
-
-
-def allocated_peak(function):
-    """The high-water mark of the tensors made during the call, kernels' scratch included."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        function()
-    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
 def _rank(rank, world, meet, function, arguments):

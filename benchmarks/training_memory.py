@@ -6,12 +6,14 @@ The figures count bytes, not seconds, so they do not depend on how busy the mach
 import os
 import sys
 from collections.abc import Callable, Iterable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-from _training_ranks import allocated_peak, on_ranks
+from _training_ranks import on_ranks
 from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
 
 from lakemill.config.training import Model, Parallel, Train
 from lakemill_training.architecture import design
@@ -47,7 +49,10 @@ def saved_activations(trainer: Trainer, step: Callable[[], object]) -> int:
 
 def peak_of_a_step(trainer: Trainer, step: Callable[[], object]) -> int:
     """The allocator's high-water mark above the weights, gradients and optimizer, kernels' scratch included."""
-    return allocated_peak(step)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def _measured(measure: Measure, family: Any, train: Train, parallel: Parallel) -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from _training_ranks import allocated_peak, on_ranks
+from _training_ranks import on_ranks
 
 from lakemill.config.training import Model, Parallel, Train
 from lakemill_training.architecture import design
@@ -29,6 +29,10 @@ LAYOUTS = [
 ]
 
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.allocations import peak_allocated  # noqa: E402
+
+
 def real_peak(work):
     """Everything from building the trainer to the end of its second step."""
 
@@ -39,7 +43,7 @@ def real_peak(work):
             trainer.step(step, np.zeros((len(trainer.samples(step)), SEQ_LEN + 1), np.int64))
 
     mesh = Mesh.build(work.parallel, torch.device("cpu"))
-    return allocated_peak(run)
+    return peak_allocated(run)
 
 
 def against_real_ranks():

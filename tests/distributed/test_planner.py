@@ -2,6 +2,7 @@
 
 import json
 import logging
+import platform
 import subprocess
 import sys
 from functools import cache
@@ -48,9 +49,8 @@ def real_peaks():
         trainer = Trainer(work.model, work.train, work.parallel, Mesh.build(work.parallel, layouts.CPU), torch.float32)
         trainer.optimizer.load(weights)
         trainer.step(1, dense.batch(work.model, work.train, 1)[trainer.samples(1)])
-        alive.append(trainer)  # so that its memory is not freed during a later measurement
 
-    found, alive = {}, []
+    found = {}
     for text in REAL:
         weights = dense.Weights(workload(text).model)
         found[text] = peak_allocated(lambda text=text: run(workload(text)))
@@ -67,6 +67,7 @@ def traced(text):
     return [tracing.trace(workload(text), each) for each in workload(text).telling_stages()]
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads glibc's count of the bytes in use")
 @pytest.mark.parametrize("text", REAL)
 def test_a_trace_is_within_15_percent_of_the_peak_of_real_ranks(text):
     for footprint in traced(text):

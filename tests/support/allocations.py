@@ -1,13 +1,40 @@
-"""What torch's CPU allocator really holds, by its profiler: a measure that shares nothing with the planner's."""
+"""What glibc's allocator really holds: a measure that shares nothing with the planner's.
 
-from itertools import accumulate
+torch's profiler would not do on several ranks, since it misses the tensors that gloo's threads free.
+"""
 
-from torch.profiler import ProfilerActivity, profile
+import ctypes
+import gc
+
+import torch._dynamo  # noqa: F401 (the first dispatch mode would import it during a measurement)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class _Mallinfo2(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+class _Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self._mallinfo = ctypes.CDLL(None).mallinfo2
+        self._mallinfo.restype = _Mallinfo2
+        self.start = self.peak = self._in_use()
+
+    def _in_use(self):
+        counts = self._mallinfo().counts
+        return counts[4] + counts[7]  # in mapped regions, and in the heap
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        self.peak = max(self.peak, self._in_use())
+        return result
 
 
 def peak_allocated(function):
-    """The high-water mark of the tensors made during the call, kernels' scratch included."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        function()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    """The most bytes in use after any kernel of a call. An earlier call lets libraries set themselves up."""
+    for _ in range(2):
+        gc.collect()
+        with _Watch() as watch:
+            function()
+    return watch.peak - watch.start

@@ -86,7 +86,7 @@ def test_the_default_ffn_never_stands_in_the_way_of_a_tensor_size_that_divides_t
     "sections",
     [
         {"train": {"compile": "always"}},
-        {"train": {"launcher": "batch"}},
+        {"train": {"launcher": "slurm"}},
         {"train": {"dropout": 1}},
         {"parallel": {"zero": 4}},
         {"model": {"from": "some/model", "layers": 9}},

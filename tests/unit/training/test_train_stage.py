@@ -72,7 +72,7 @@ def test_the_model_learns_and_transformers_finds_the_validation_loss_that_we_rep
 
 def test_a_retry_after_the_last_checkpoint_starts_no_rank_and_a_lost_export_is_not_reused(first, monkeypatch):
     folder, _, outcome = first
-    monkeypatch.setattr(stage, "launch", None)
+    monkeypatch.setattr("lakemill_training.launch.local.launch", None)
     context = training_stage.context(folder, train=TRAIN)
     again = stage.run(context)
     assert again.read(Trained).resumed_from == 40
