@@ -73,7 +73,8 @@ class LocalLocation(Location):
         yield folder
         for path in [*folder.rglob("*"), folder]:
             with suppress(FileNotFoundError):  # another writer's draft
-                _sync(path)
+                if path.is_file() or path.is_dir():  # a device cannot be flushed
+                    _sync(path)
 
     def fetch(self) -> Path:
         os.stat(self.uri)
