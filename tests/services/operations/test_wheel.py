@@ -23,7 +23,7 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
     call(sys.executable, "-m", "venv", "--without-pip", "env")
     python = tmp_path / "env" / "bin" / "python"
     [wheel] = (tmp_path / "dist").glob("*.whl")
-    sources = [file for file in CHECKOUT.glob("*/lakemill*/**/*.*") if file.is_file() and file.suffix != ".pyc"]
+    sources = [file for file in CHECKOUT.glob("*/lakemill*/**/*.*") if "__pycache__" not in file.parts]
     assert {str(Path(*file.relative_to(CHECKOUT).parts[1:])) for file in sources} <= set(ZipFile(wheel).namelist())
     call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", wheel)
     # Dependencies are borrowed, to save minutes. Their .pth files are not read, so the checkout stays out of reach.
