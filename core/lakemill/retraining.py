@@ -96,8 +96,12 @@ def doc_ids(home: Home, shards: Iterable[Shard]) -> np.ndarray:
     return np.frombuffer(b"".join(home.locate(f"{shard.prefix}.ids").read_bytes() for shard in shards), DOC_ID)
 
 
+def default_recipe(config: Config) -> dict[str, Any]:
+    return {**Config(name=config.name, sources=config.sources).recipe(), "weights": {}}
+
+
 def _changed_sections(champion: Champion, config: Config) -> set[str]:
-    defaults = Config(name=config.name, sources=config.sources).recipe() | {"weights": {}}
+    defaults = default_recipe(config)
     # A key that the champion's release did not have counts as its default.
     return {
         name for name, section in config.recipe().items() if defaults[name] | champion.recipe.get(name, {}) != section

@@ -29,7 +29,7 @@ def expire(home: Home, keep: set[int], dry_run: bool) -> int:
             log.warning("The tables were made in another home, and their files are there, so they are left alone.")
             return 0
         if curated := found.get("curated"):
-            summaries = [snapshot.summary or {} for snapshot in _staying(curated, keep)]
+            summaries = [snapshot.summary for snapshot in _staying(curated, keep) if snapshot.summary is not None]
             keep = keep | {int(summary.get(key) or 0) for summary in summaries for key in CURATED_WITH.values()}
         return sum(_expire_table(tables, name, table, _staying(table, keep), dry_run) for name, table in found.items())
 

@@ -96,8 +96,8 @@ def model_command(
 ) -> None:
     """Show what a version was made from, and what changed since its parent."""
     from lakemill.cli.reports import print_table
-    from lakemill.config import Config
     from lakemill.lineage.ancestry import trace_model
+    from lakemill.retraining import default_recipe
     from lakemill.tracking.registry import Registry
 
     home = open_home(config, overrides)
@@ -105,8 +105,7 @@ def model_command(
     if as_json:
         print_json(trace.model_dump(mode="json"))
         return
-    defaults = Config(name=home.config.name, sources=home.config.sources).recipe() | {"weights": {}}
-    print_table(None, [row for row in _model_facts(trace, defaults) if row[1]])
+    print_table(None, [row for row in _model_facts(trace, default_recipe(home.config)) if row[1]])
     print()
     rows = (
         (name, *("" if count is None else f"{count:,}" for count in use.model_dump().values()))

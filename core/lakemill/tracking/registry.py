@@ -48,10 +48,11 @@ class Registry:
         aliases = self._aliases()
         if aliases is None:
             return []
-        found, page = [], None
+        found: list[Any] = []
+        page = None
         with self.connection.client() as client:
             while page is None or page.token:
-                page = client.search_model_versions(f"name = '{self.name}'", page_token=page and page.token)
+                page = client.search_model_versions(f"name = '{self.name}'", page_token=page.token if page else None)
                 found += page
         return sorted((_version(item, aliases) for item in found), key=lambda version: -version.number)
 

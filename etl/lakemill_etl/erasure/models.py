@@ -81,7 +81,7 @@ def _erase_reports(registry: Registry) -> None:
     experiment, page = registry.connection.experiment_id(), None
     with registry.connection.client() as client:
         while page is None or page.token:
-            page = client.search_runs([experiment], run_view_type=ViewType.ALL, page_token=page and page.token)
+            page = client.search_runs([experiment], run_view_type=ViewType.ALL, page_token=page.token if page else None)
             for run_id in (run.info.run_id for run in page):
                 if any(file.path == _REPORT for file in client.list_artifacts(run_id)):
                     client.log_text(run_id, f"<!doctype html><p>{REMOVED}</p>", _REPORT)

@@ -141,7 +141,8 @@ def _nothing(home: Home, selector: Selector) -> Erased:
 
 
 def _describe(tables: Tables, selection: Selection, affected: list[int]) -> Erased:
-    home, notes, texts, size = tables.home, [], [], 0
+    home, notes, size = tables.home, [], 0
+    texts: list[str] = []
     for text in _texts(tables, selection.doc_ids):
         if (size := size + len(text)) > _COMPARED_CHARACTERS and texts:
             notes.append(f"Near-duplicates were sought only for the first {len(texts):,} documents.")

@@ -104,5 +104,5 @@ def _add_version(registry: Registry, context: StageContext, record: ModelRecord)
     }
     context.confirm_lease()
     # One call makes the version with the tag that a retry looks for, so there is never a second.
-    tags = {key: str(value) for key, value in tags.items() if value is not None}
-    return registry.add(f"{tracked.artifact_uri}/model", tracked.id, tags, card)
+    given = {key: str(value) for key, value in tags.items() if value is not None}
+    return registry.add(f"{tracked.artifact_uri}/model", tracked.id, given, card)
