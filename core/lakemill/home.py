@@ -13,6 +13,7 @@ from lakemill.storage import Location, locate
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+DATA_REPORT = "data_report.html"  # in `reports`, and among an MLflow run's artifacts
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,18 @@ class Home:
     @property
     def leases(self) -> Location:
         return self.pipeline / "leases"
+
+    @property
+    def cache(self) -> Location:
+        return self.pipeline / "cache"
+
+    @property
+    def reports(self) -> Location:
+        return self.pipeline / "reports"
+
+    @property
+    def airflow(self) -> Location:
+        return self.locate(self.local_state) / "airflow" / self.config.name
 
     @property
     def warehouse(self) -> Location:

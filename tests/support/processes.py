@@ -11,6 +11,16 @@ from pathlib import Path
 import psutil
 
 LAKEMILL = str(Path(sys.executable).with_name("lakemill"))
+# The command line, which SIGKILLs itself just before its Nth commit to a table.
+DOOMED = """
+import os, signal, sys
+from lakemill.cli.main import main
+from lakemill_etl.tables.store import Tables
+
+commit, left = Tables.commit, iter(range(int(sys.argv.pop(1)), 0, -1))
+Tables.commit = lambda *a, **k: os.kill(os.getpid(), signal.SIGKILL) if next(left) == 1 else commit(*a, **k)
+main()
+"""
 
 
 def free_port():

@@ -33,7 +33,7 @@ class Replay:
     def __init__(self, home: Home, record: ModelRecord, sidecars: Sidecars | None = None) -> None:
         self._home, self._sidecars = home, sidecars or Sidecars(home)
         self._own = {shard.prefix for shard in record.tokenized.shards}
-        self.plan = DataPlan.model_validate_json(self._read(record.trained.data_plan))
+        self.plan = DataPlan.model_validate_json(self._sidecars.read(record.trained.data_plan))
 
     def readings(self, step: int) -> Iterator[Reading]:
         streams = self.plan.streams
@@ -80,13 +80,9 @@ class Replay:
             lengths = self._sidecars.index(part.prefix).lengths
         else:
             lengths = StoredShard(part.prefix, self._home.locate).documents[1]
-        numbers = np.load(io.BytesIO(self._read(part.selection))) if part.selection else np.arange(len(lengths))
+        numbers = (
+            np.load(io.BytesIO(self._sidecars.read(part.selection))) if part.selection else np.arange(len(lengths))
+        )
         if numbers.max(initial=-1) >= len(lengths) or lengths[numbers].sum(dtype=np.int64) != part.tokens:
             raise LakemillError(f"The shard {part.prefix} has changed since this model read it. Restore it.")
         return numbers, lengths[numbers]
-
-    def _read(self, uri: str) -> bytes:
-        try:
-            return self._home.locate(uri).read_bytes()
-        except FileNotFoundError:
-            raise LakemillError(f"{uri} is missing, and lineage needs it. Restore it from a backup.") from None

@@ -1,6 +1,7 @@
 """Which registered versions hold, consumed or inherited some documents."""
 
 from collections.abc import Collection, Iterator
+from functools import cache, partial
 
 from lakemill.artifacts import Record
 from lakemill.errors import UsageError
@@ -26,7 +27,8 @@ class Versions:
 
     def __init__(self, registry: Registry) -> None:
         self._home, self._sidecars = registry.home, Sidecars(registry.home)
-        records = ((each, read_model_record(self._home, each.model_id)) for each in registry.versions()[::-1])
+        self._record = cache(partial(read_model_record, self._home))  # a chain of versions shares its ancestors
+        records = ((each, self._record(each.model_id)) for each in registry.versions()[::-1])
         self.known = [(version, record) for version, record in records if record]
 
     def datasets(self, doc_id: str) -> list[Membership]:
@@ -58,15 +60,14 @@ class Versions:
 
     def ancestors(self, record: ModelRecord) -> Iterator[tuple[int, ModelRecord]]:
         """Nearest first, including those that have been deleted from the registry."""
-        while record.parent_version and (parent := read_model_record(self._home, record.parent_model_id)):
+        while record.parent_version and (parent := self._record(record.parent_model_id)):
             yield record.parent_version, parent
             record = parent
 
     def _replays(self) -> dict[str, Replay]:
         records = {record.model_id: record for _, record in self.known}
         for _, record in self.known:
-            if record.parent_model_id not in records:
-                records |= {earlier.model_id: earlier for _, earlier in self.ancestors(record)}
+            records |= {earlier.model_id: earlier for _, earlier in self.ancestors(record)}
         return {model_id: Replay(self._home, record, self._sidecars) for model_id, record in records.items()}
 
 

@@ -164,4 +164,4 @@ def _secrets(file: Path, *names: str) -> dict[str, str]:
 
 
 def _folder(home: Home) -> Path:
-    return Path(home.local_state) / "airflow" / home.config.name
+    return Path(home.airflow.uri)

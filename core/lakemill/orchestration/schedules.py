@@ -1,7 +1,7 @@
 """`retrain.schedule` in other schedulers' dialects. Each fires exactly when Airflow would, or is refused."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -74,3 +74,13 @@ def _runs(values: Sequence[Any]) -> str:
 
 def _refusal(schedule: str, target: str, why: str) -> UsageError:
     return UsageError(f'{target} cannot follow retrain.schedule "{schedule}": {why}.')
+
+
+def schedule_problems(schedule: str | None, convert: Callable[[str], str]) -> list[str]:
+    """Why a target cannot express the schedule, if it cannot."""
+    try:
+        if schedule:
+            convert(schedule)
+    except UsageError as error:
+        return [str(error)]
+    return []

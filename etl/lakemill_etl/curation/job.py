@@ -39,7 +39,7 @@ def curate(
     afresh: bool,
 ) -> Settlement:
     """Files of `earlier` that are still right are among the result's. `afresh` ignores cached facts."""
-    home, cache = tables.home, tables.home.pipeline / "cache" / "examined"
+    home, cache = tables.home, tables.home.cache / "examined"
     parts = [part for name in sorted(raw) for part in raw[name]]
     rows = max(sum(source.accepted for source in landed.values()), sum(part.rows for part in history))
     ranges = _power_of_two(sum(source.text_bytes for source in landed.values()) + rows * _ROW_BYTES, RANGE_BYTES)

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from lakemill.cache import read_manifest
 from lakemill.erasures import ERASED, Erasure
-from lakemill.home import Home
+from lakemill.home import DATA_REPORT, Home
 from lakemill.model_records import all_model_records, write_model_record
 from lakemill.runs import Run
 from lakemill.stage import Outcome
@@ -16,7 +16,6 @@ from lakemill.tracking.registry import Registry, Version
 from lakemill_etl.erasure.quotes import REMOVED
 
 _SAMPLES = re.compile(r"(?<=^### Samples\n\n).*?(?=\n\n###|\n\nThe rest is|\Z)", re.DOTALL | re.MULTILINE)
-_REPORT = "data_report.html"
 
 
 def tag_versions(registry: Registry, erasure: Erasure) -> None:
@@ -83,5 +82,5 @@ def _erase_reports(registry: Registry) -> None:
         while page is None or page.token:
             page = client.search_runs([experiment], run_view_type=ViewType.ALL, page_token=page.token if page else None)
             for run_id in (run.info.run_id for run in page):
-                if any(file.path == _REPORT for file in client.list_artifacts(run_id)):
-                    client.log_text(run_id, f"<!doctype html><p>{REMOVED}</p>", _REPORT)
+                if any(file.path == DATA_REPORT for file in client.list_artifacts(run_id)):
+                    client.log_text(run_id, f"<!doctype html><p>{REMOVED}</p>", DATA_REPORT)

@@ -1,6 +1,5 @@
 """`erase`, from choosing the documents to the audit record."""
 
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ from lakemill.errors import LakemillError, UsageError
 from lakemill.graph import STAGES
 from lakemill.home import Home
 from lakemill.lineage.versions import Versions
-from lakemill.runs import Run
+from lakemill.runs import Run, new_run_id
 from lakemill.tracking.history import actor
 from lakemill.tracking.registry import Registry
 from lakemill_etl.curation.similarity import near_duplicates_of
@@ -71,10 +70,9 @@ def erase(home: Home, selector: Selector | None, reason: str) -> Erased:
         selection = select(tables, selector)
         if not selection.documents and not selection.rejects:
             return result or _nothing(home, selector)
-        now = datetime.now(UTC)
         erasure = Erasure(
-            id=f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}",
-            started=now,
+            id=new_run_id(),
+            started=datetime.now(UTC),
             by=actor(),
             reason=reason,
             selector=selector.kind,

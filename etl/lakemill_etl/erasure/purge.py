@@ -10,6 +10,7 @@ from lakemill.erasures import ERASED, Erasure
 from lakemill.hashing import digest
 from lakemill_etl import expiry
 from lakemill_etl.ingestion import ledger as ledgers
+from lakemill_etl.ingestion import outcome
 from lakemill_etl.ingestion.ledger import Ledger
 from lakemill_etl.lineage import retired
 from lakemill_etl.lineage.search import Row, all_files, among, search, search_each
@@ -18,7 +19,7 @@ from lakemill_etl.tables.parts import Part, PartWriter, read_part, write_part
 from lakemill_etl.tables.schemas import SCHEMAS
 from lakemill_etl.tables.store import Tables
 
-_DETAIL = "removed by `lakemill erase`"
+_DETAIL = outcome.erased(0).detail
 
 
 class Purge:

@@ -37,14 +37,13 @@ class Quotes:
 
 
 def erase_quotes(home: Home, quotes: Quotes) -> None:
-    for folder in ("reports", "cache"):  # both are built again when they are needed
-        (home.pipeline / folder).delete()
+    for folder in (home.reports, home.cache):  # both are built again when they are needed
+        folder.delete()
     for run in Run.newest_first(home):
         for stage, record in run.records().items():
             if record.error and (error := quotes.removed_from(record.error)) != record.error:
                 run.save(stage, record.model_copy(update={"error": error}))
-    airflow = home.locate(home.local_state) / "airflow" / home.config.name
-    for info in [*home.runs.walk(), *airflow.walk()]:
+    for info in [*home.runs.walk(), *home.airflow.walk()]:
         if re.search(r"\.(txt|log)$", info.uri):
             file = home.locate(info.uri)
             text = file.read_bytes().decode(errors="replace")

@@ -62,7 +62,8 @@ def _keys_to_block(tables: Tables, documents: list[Row], doc_ids: set[str]) -> l
     """Not those that another document still goes by, such as a corrected version of an erased one."""
     keys = {(row["source"], row["key"]) for row in documents if row["key"] is not None}
     namesakes = search(tables, current_files(tables, "raw"), NAMING, among("key", {key for _, key in keys}))
-    keys -= {(row["source"], row["key"]) for row in namesakes if row["doc_id"] not in doc_ids | {_TOMBSTONE}}
+    gone = doc_ids | {_TOMBSTONE}
+    keys -= {(row["source"], row["key"]) for row in namesakes if row["doc_id"] not in gone}
     return sorted(hashed_key(source, key) for source, key in keys)
 
 

@@ -21,9 +21,11 @@ def name_documents(home: Home, snapshot_id: int | None, wanted: Collection[Name]
         if row.doc_id and (row.source, row.doc_id) in wanted
     }
     found = existing_table(home, "curated")
-    for files in _places(found[0], snapshot_id) if found else ():
+    if found is None:
+        return names
+    for files in _places(found[0], snapshot_id):
         missing = set(wanted) - names.keys()
-        if not missing or not found:
+        if not missing:
             break
         for row in search(found[0], files, NAMING, among("doc_id", {doc_id for _, doc_id in missing})):
             names.setdefault((row["source"], row["doc_id"]), {"key": row["key"], "origin": row["origin"]})

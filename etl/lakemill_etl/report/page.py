@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lakemill.artifacts import Tokenized
 from lakemill.errors import UsageError
-from lakemill.home import Home
+from lakemill.home import DATA_REPORT, Home
 from lakemill.runs import Run
 from lakemill.stage import Outcome
 from lakemill.storage import Location
@@ -27,7 +27,7 @@ def write_latest(home: Home) -> Location:
     for run in Run.newest_first(home):
         outcomes = {name: record.outcome for name, record in run.records().items() if record.done}
         if "curate" in outcomes:
-            file = home.pipeline / "reports" / "data_report.html"
+            file = home.reports / DATA_REPORT
             file.write_bytes(render(home, outcomes).encode())
             return file
     raise UsageError(

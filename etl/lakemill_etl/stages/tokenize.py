@@ -41,7 +41,7 @@ def identity(context: StageContext) -> dict[str, Any]:
 
 
 def run(context: StageContext) -> Outcome:
-    fitted, memory = context.upstream["fit_tokenizer"], context.home.pipeline / "cache" / "shards.json"
+    fitted, memory = context.upstream["fit_tokenizer"], context.home.cache / "shards.json"
     recipe = [VERSION, version("fastokens"), fitted.content_id, text_version(context.config.curate.redact_pii)]
     last = _Last(recipe=digest(recipe))
     with suppress(FileNotFoundError, ValidationError):

@@ -8,6 +8,7 @@ from lakemill import extras, secrets
 from lakemill.artifacts import Curated, Evaluated, Tokenized, Trained
 from lakemill.erasures import ERASED
 from lakemill.errors import LakemillError
+from lakemill.home import DATA_REPORT
 from lakemill.model_records import ModelRecord, read_model_record, write_model_record
 from lakemill.stage import Outcome, StageContext
 from lakemill.tracking.registry import Registry, Version
@@ -80,7 +81,7 @@ def _log_data_report(registry: Registry, context: StageContext, mlflow_run_id: s
         log.warning("The version is registered without its data report. %s", error)
         return
     with registry.connection.client() as client:
-        client.log_text(mlflow_run_id, page, "data_report.html")
+        client.log_text(mlflow_run_id, page, DATA_REPORT)
 
 
 def _add_version(registry: Registry, context: StageContext, record: ModelRecord) -> Version:

@@ -16,21 +16,11 @@ from lakemill_etl.lineage.fates import trace_document
 from support.etl import Pipeline, documents, write_jsonl
 from support.forensics import files_holding
 from support.kafka import Topic
-from support.processes import LAKEMILL, kill_tree, lakemill_json, wait_for
+from support.processes import DOOMED, LAKEMILL, kill_tree, lakemill_json, wait_for
 from support.stores import minio, new_bucket
 
 SECRET = "Oyelaran-Voss"
 PLAIN = {"curate": {"filters": "none", "dedup": "exact"}, "tokenizer": {"vocab_size": 260}}
-# The command line, which SIGKILLs itself just before its Nth commit to a table.
-DOOMED = """
-import os, signal, sys
-from lakemill.cli.main import main
-from lakemill_etl.tables.store import Tables
-
-commit, left = Tables.commit, iter(range(int(sys.argv.pop(1)), 0, -1))
-Tables.commit = lambda *a, **k: os.kill(os.getpid(), signal.SIGKILL) if next(left) == 1 else commit(*a, **k)
-main()
-"""
 
 
 def message(key, text):

@@ -17,18 +17,7 @@ from lakemill_etl.tables.store import Tables
 from support.etl import KEEP_ALL, Pipeline
 from support.kafka import Topic
 from support.kafka_gateway import secure_gateway
-from support.processes import LAKEMILL, free_port, kill_tree, wait_for
-
-# `lakemill stream`, which SIGKILLs itself just before its Nth commit to a table, when that commit's files are written.
-DOOMED = """
-import os, signal, sys
-from lakemill.cli.main import main
-from lakemill_etl.tables.store import Tables
-
-commit, left = Tables.commit, iter(range(int(sys.argv.pop(1)), 0, -1))
-Tables.commit = lambda *a, **k: os.kill(os.getpid(), signal.SIGKILL) if next(left) == 1 else commit(*a, **k)
-main()
-"""
+from support.processes import DOOMED, LAKEMILL, free_port, kill_tree, wait_for
 
 
 @pytest.fixture

@@ -9,14 +9,13 @@ import yaml
 
 from lakemill.config import Config
 from lakemill.config.serving import TOKEN_VARIABLE
-from lakemill.errors import UsageError
 from lakemill.orchestration.aws.account import config_uri, glue_database, stack_name
 from lakemill.orchestration.aws.compute import Variables, batch_resources, job_sizes
 from lakemill.orchestration.aws.roles import roles, schedule_role
 from lakemill.orchestration.aws.state_machine import definition_text
 from lakemill.orchestration.placement import refuse
 from lakemill.orchestration.portable import Portable, as_yaml
-from lakemill.orchestration.schedules import eventbridge_cron
+from lakemill.orchestration.schedules import eventbridge_cron, schedule_problems
 
 _MLFLOW_VARIABLE = "MLFLOW_TRACKING_URI"
 
@@ -101,12 +100,7 @@ def _problems(pipeline: Portable) -> list[str]:
     most = max(nodes if config.train.launcher == "batch" else 0, *(size.cpus for size in sizes.values()))
     if most > config.aws.max_cpus:
         problems.append(f"aws.max_cpus is {config.aws.max_cpus}, but a stage needs {most} at once. Raise it.")
-    try:
-        if config.retrain.schedule:
-            eventbridge_cron(config.retrain.schedule)
-    except UsageError as error:
-        problems.append(str(error))
-    return problems
+    return problems + schedule_problems(config.retrain.schedule, eventbridge_cron)
 
 
 def _parameter_name(variable: str) -> str:

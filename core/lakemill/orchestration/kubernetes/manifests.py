@@ -9,7 +9,7 @@ from lakemill.orchestration.kubernetes import pods
 from lakemill.orchestration.kubernetes.api import Api, Object
 from lakemill.orchestration.placement import Size, node_size, refuse
 from lakemill.orchestration.portable import Portable, as_yaml
-from lakemill.orchestration.schedules import kubernetes_cron
+from lakemill.orchestration.schedules import kubernetes_cron, schedule_problems
 
 _RBAC = "rbac.authorization.k8s.io"
 _CONFIG_FOLDER = "/etc/lakemill"
@@ -96,12 +96,7 @@ def _problems(pipeline: Portable) -> list[str]:
     ]
     if config.train.launcher == "batch":
         problems.append("train.launcher is batch, whose queues belong to the AWS target. Use kubernetes.")
-    try:
-        if config.retrain.schedule:
-            kubernetes_cron(config.retrain.schedule)
-    except UsageError as error:
-        problems.append(str(error))
-    return problems
+    return problems + schedule_problems(config.retrain.schedule, kubernetes_cron)
 
 
 def _cron_job(config: Config) -> Object:
