@@ -86,7 +86,7 @@ def read_part(
     """A file's row groups; with `ids`, only the rows whose doc_id is at least the first and below the second."""
     try:
         with file.open() as stream:
-            parquet = pq.ParquetFile(stream, page_checksum_verification=True)
+            parquet = pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
             for index in range(parquet.num_row_groups):
                 bounds = parquet.metadata.row_group(index).column(0).statistics
                 if ids and bounds and (bounds.max < ids[0] or bounds.min >= ids[1]):
