@@ -2,9 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PACKAGES := core etl training serving
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo test test-services lint bench services
+.PHONY: setup demo test test-services lint docs bench services
 
 setup: $(READY)
 
@@ -15,7 +16,7 @@ $(READY): pyproject.toml constraints.txt
 	scripts/install-java.sh .venv/jdk
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable ".[all,dev]"
-	@echo "Compiling bytecode"; $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests?|testing)/.*test_' .venv/lib || true
+	@echo "Compiling bytecode"; $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests?|testing)/.*test_' .venv/lib $(PACKAGES) || true
 	touch $@
 
 demo: $(READY)
@@ -35,6 +36,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python scripts/config_reference.py
 
 bench: $(READY) services
 	set -e; for script in benchmarks/[!_]*.py; do echo "== $$script"; $(BIN)/python $$script; done

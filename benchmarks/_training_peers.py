@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lakemill_training.boxes import Box
-from lakemill_training.model.initialization import RandomWeights
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.initialization import RandomWeights
+from lakemill_training.parallel.boxes import Box
 from lakemill_training.parallel.mesh import Mesh
-from lakemill_training.trainer import Trainer
 
 
 def lakemill(model, train, parallel, device, dtype):
@@ -54,9 +54,9 @@ def _autocast(device, dtype):
 def transformers(model, train, _parallel, device, dtype):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from lakemill_training.huggingface.config import to_config
-    from lakemill_training.huggingface.export import assemble
-    from lakemill_training.huggingface.names import stored_tensors
+    from lakemill_training.models.huggingface.config import to_config
+    from lakemill_training.models.huggingface.export import assemble
+    from lakemill_training.models.huggingface.names import stored_tensors
 
     peer = AutoModelForCausalLM.from_config(AutoConfig.for_model(**to_config(model)), attn_implementation="sdpa")
     weights = RandomWeights(model, 0)

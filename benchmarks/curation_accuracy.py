@@ -7,8 +7,8 @@ import pyarrow as pa
 from _curating import datatrove, workplace
 
 from lakemill.config.curation import Curate
-from lakemill_etl.curation.examining import Examiner
-from lakemill_etl.curation.similarity import band_keys
+from lakemill_etl.curation.annotators.examining import Examiner
+from lakemill_etl.curation.dedup.similarity import band_keys
 
 SAMPLE_MEGABYTES, PAIRS = 12, 4000
 

@@ -10,9 +10,9 @@ from pydoc_data.topics import topics
 import torch
 
 from lakemill.weight_sync import codec
-from lakemill_serving.held_out import Document
+from lakemill_serving.evaluation.held_out import HeldOutDocument
+from lakemill_serving.evaluation.scoring import score
 from lakemill_serving.loading import LoadedModel, load_model
-from lakemill_serving.scoring import score
 from lakemill_serving.server.preview import build_preview
 
 MODEL = "openai-community/gpt2"
@@ -21,10 +21,12 @@ DOCUMENTS, CHARACTERS = 24, 1200
 
 def main():
     texts = [text for _, text in sorted(topics.items()) if len(text) > 2 * CHARACTERS][:DOCUMENTS]
-    documents = [Document(str(n), "reference", " ".join(text.split())[:CHARACTERS]) for n, text in enumerate(texts)]
+    documents = [
+        HeldOutDocument(str(n), "reference", " ".join(text.split())[:CHARACTERS]) for n, text in enumerate(texts)
+    ]
     original = load_model(MODEL)
     tokenizer = json.loads(original.tokenizer.backend_tokenizer.to_str())
-    description = codec.Description(step=1, config=original.model.config.to_dict(), tokenizer=tokenizer)
+    description = codec.PayloadMetadata(step=1, config=original.model.config.to_dict(), tokenizer=tokenizer)
     # The trainer gathers in bf16 under either precision.
     tensors = [
         (name, each.detach().to(torch.bfloat16).float().numpy()) for name, each in original.model.named_parameters()

@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 from lakemill.config.training import Model, Parallel, Train
-from lakemill_training.architecture import design
+from lakemill_training.engine.meter import matmul_peak, peak_bytes
 from lakemill_training.launch.environment import environment
-from lakemill_training.meter import matmul_peak, peak_bytes
+from lakemill_training.models.architecture import design
 
 WARM_UPS = 2
 PEERS = {1: ("transformers, compiled", peers.transformers), 2: ("DTensor", peers.dtensor)}

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from lakemill.config.training import Model, Parallel, Train
-from lakemill_training.architecture import design
-from lakemill_training.model.initialization import RandomWeights
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.architecture import design
+from lakemill_training.models.initialization import RandomWeights
 from lakemill_training.parallel.mesh import Mesh
-from lakemill_training.trainer import Trainer
 
 VOCAB = 1024
 Measure = Callable[[Trainer, Callable[[], object]], int]
@@ -27,7 +27,7 @@ Measure = Callable[[Trainer, Callable[[], object]], int]
 
 def optimizer_state(trainer: Trainer, step: Callable[[], object]) -> int:
     step()
-    return trainer.optimizer.held_bytes()
+    return sum(tensor.nbytes for tensor in trainer.optimizer.tensors())
 
 
 def saved_for_backward(parameters: Iterable[Tensor], step: Callable[[], object]) -> int:
@@ -72,7 +72,7 @@ def worst_rank(measure: Measure, family: str, seq_len: int = 512, recompute: boo
 def saved_by_transformers(trainer: Trainer, _step: Callable[[], object]) -> int:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    from lakemill_training.huggingface.config import to_config
+    from lakemill_training.models.huggingface.config import to_config
 
     peer = AutoModelForCausalLM.from_config(AutoConfig.for_model(**to_config(trainer.model.architecture))).train()
     ids = torch.zeros(1, trainer.model.architecture.positions, dtype=torch.int64)

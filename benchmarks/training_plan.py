@@ -12,12 +12,12 @@ import torch
 from _training_ranks import on_ranks
 
 from lakemill.config.training import Model, Parallel, Train
-from lakemill_training.architecture import design
-from lakemill_training.model.initialization import RandomWeights
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.architecture import design
+from lakemill_training.models.initialization import RandomWeights
 from lakemill_training.parallel.mesh import Mesh
 from lakemill_training.planner.tracing import trace
 from lakemill_training.planner.workload import Workload
-from lakemill_training.trainer import Trainer
 
 VOCAB, SEQ_LEN = 8192, 512
 LAYOUTS = [
@@ -54,7 +54,7 @@ def against_real_ranks():
         works.append(Workload(model, train, Parallel(**layout), 4))
     real = [max(on_ranks(work.parallel.ranks, real_peak, work)) for work in works]  # forked before anything is traced
     for (family, layout), work, measured in zip(LAYOUTS, works, real, strict=True):
-        planned = max(trace(work, stage).peak for stage in work.telling_stages())
+        planned = max(trace(work, stage).peak for stage in work.representative_stages())
         error = planned / measured - 1
         print(
             f"  {family:6}{layout!s:34} planned {planned / 2**20:6.1f} MiB, real {measured / 2**20:6.1f}: {error:+.1%}"

@@ -4,6 +4,9 @@ import os
 
 from hypothesis import settings
 
+from lakemill.startup import collect_less_often
+
+collect_less_often()
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="lakemill-test",

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lakemill.config.loading import load_config
     from lakemill.errors import LakemillError, UsageError
     from lakemill.indexed import IndexedDataset, IndexedDatasetWriter
-    from lakemill.runner import run
+    from lakemill.pipeline.config_file import load_config
+    from lakemill.pipeline.runner import run
 
 __all__ = ["IndexedDataset", "IndexedDatasetWriter", "LakemillError", "UsageError", "load_config", "run"]
 
@@ -16,8 +16,8 @@ _HOMES = {
     "IndexedDatasetWriter": "lakemill.indexed",
     "LakemillError": "lakemill.errors",
     "UsageError": "lakemill.errors",
-    "load_config": "lakemill.config.loading",
-    "run": "lakemill.runner",
+    "load_config": "lakemill.pipeline.config_file",
+    "run": "lakemill.pipeline.runner",
 }
 
 

@@ -1,8 +1,6 @@
-"""Loading the parts that need an extra, by name, so that core never imports them."""
+"""Telling which of the wheel's extras are installed, and naming the one that some work lacks."""
 
-from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 
 from lakemill.errors import UsageError
 
@@ -29,9 +27,8 @@ def require(extra: str) -> None:
         )
 
 
-def load(module: str) -> ModuleType:
-    """Import one of lakemill's modules, first checking for the extra that its package needs."""
+def require_for(module: str) -> None:
+    """Check for the extra of the package that a module belongs to. Core's own modules need none."""
     extra = module.partition(".")[0].removeprefix("lakemill_")
     if extra in EXTRAS:
         require(extra)
-    return import_module(module)

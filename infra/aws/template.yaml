@@ -996,7 +996,7 @@ Resources:
             },
             "prepare": {
               "Type": "Task",
-              "Comment": "Checks the config, sources and layout, and pins the file listing, Kafka offsets and champion for the run.",
+              "Comment": "Does the upkeep that is due, checks the config, and pins the file listing, Kafka offsets and champion.",
               "Resource": "arn:aws:states:::batch:submitJob.sync",
               "Parameters": {
                 "JobName": "prepare",

@@ -1,1 +1,1 @@
-"""Evaluation, the registry and interpretability. `lakemill_serving.interpret` is public; the rest is internal."""
+"""Evaluating, releasing, serving and inspecting a model. Only `lakemill_serving.interpret` is public."""

@@ -1,5 +1,6 @@
 """Loading a model with `transformers`, from the registry, a folder or Hugging Face."""
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lakemill.config import Config
 from lakemill.errors import UsageError
-from lakemill.home import Home
-from lakemill.tracking.registry import CHALLENGER, CHAMPION, Registry, Version
+from lakemill.registry.registry import CHALLENGER, CHAMPION, Registry, Version
+from lakemill.storage.home import Home
+
+log = logging.getLogger(__name__)
 
 ConfigSource = Config | Callable[[], Config] | None
 
@@ -25,10 +28,11 @@ class LoadedModel:
     tokenizer: Any
     name: str
     version: int | None = None
+    erased: bool = False  # the version is marked so in the registry
 
 
 def load_model(ref: str, config: ConfigSource = None, *, device: str = "cpu") -> LoadedModel:
-    """`ref` is an alias, a version, a folder or a Hugging Face id. Only the first two need `config`."""
+    """Load the model that an alias, a version, a folder or a Hugging Face id names. The first two need `config`."""
     if ref not in (CHAMPION, CHALLENGER) and not ref.isdecimal():
         if "/" in ref or os.path.isdir(ref):
             return load_folder(os.path.expanduser(ref), ref, device=device)
@@ -44,13 +48,15 @@ def load_model(ref: str, config: ConfigSource = None, *, device: str = "cpu") ->
     else:
         registry = _registry(ref, config)
         version = registry.resolve(ref)
+    if version.erased_warning:
+        log.warning("%s", version.erased_warning)
     return load_version(registry, version, device=device)
 
 
 def load_version(registry: Registry, version: Version, *, device: str = "cpu") -> LoadedModel:
     with registry.weights(version) as folder:
         loaded = load_folder(folder, f"{registry.name} version {version.number}", device=device)
-    return LoadedModel(loaded.model, loaded.tokenizer, loaded.name, version.number)
+    return LoadedModel(loaded.model, loaded.tokenizer, loaded.name, version.number, version.erased)
 
 
 def load_folder(folder: str | Path, name: str, *, device: str = "cpu") -> LoadedModel:

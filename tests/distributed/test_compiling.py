@@ -1,14 +1,16 @@
 """When `train.compile` is on, and that all blocks share one graph. tests/services runs the real compiler."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from lakemill.config.training import Model, Parallel, Train
 from lakemill.errors import UsageError
-from lakemill_training.architecture import design
-from lakemill_training.compiling import should_compile
+from lakemill_training.engine.compiling import should_compile
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.architecture import design
 from lakemill_training.parallel.mesh import Mesh
-from lakemill_training.trainer import Trainer
 from support import dense, layouts
 
 MODEL = design(Model(), vocab=4096, seq_len=128, eod_id=0)
@@ -29,11 +31,14 @@ def test_without_a_compiler_auto_runs_eagerly_and_true_is_refused(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_all_blocks_and_steps_share_one_unbroken_graph(family):
+def test_all_blocks_and_steps_share_one_unbroken_graph(family, monkeypatch):
     model, settings, graphs = dense.tiny(family), layouts.settings(dropout=0.3), []
     compiled, eager = (Trainer(model, settings, Parallel(), Mesh(layouts.CPU), torch.float64) for _ in range(2))
     torch.compiler.reset()
-    compiled.model.fuse(lambda graph, _inputs: graphs.append(graph) or graph)
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    compiled.model.fuse()
     for trainer in (compiled, eager):
         trainer.optimizer.load(dense.Weights(model))
     for step in (1, 2):

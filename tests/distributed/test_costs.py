@@ -5,9 +5,9 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
-from lakemill_training.parallel import zero
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.optim import zero
 from lakemill_training.parallel.mesh import Mesh
-from lakemill_training.trainer import Trainer
 from support import dense, layouts
 from support.ranks import on_ranks
 
@@ -52,7 +52,7 @@ def reductions():
 
 
 def measure():
-    held = {stage: build(f"data=2 zero={stage}").optimizer.held_bytes() for stage in range(4)}
+    held = {stage: sum(t.nbytes for t in build(f"data=2 zero={stage}").optimizer.tensors()) for stage in range(4)}
     schedules = {name: passes(f"pipeline=2 schedule={name}") for name in ("gpipe", "1f1b")}
     return schedules | {"held": held, "reductions": reductions()}
 

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lakemill.artifacts import Trained
 from lakemill.config.training import Parallel
-from lakemill_training import stage
-from lakemill_training.boxes import Box
-from lakemill_training.model.initialization import RandomWeights
+from lakemill.storage.artifacts import Trained
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.initialization import RandomWeights
+from lakemill_training.parallel.boxes import Box
 from lakemill_training.parallel.mesh import Mesh
-from lakemill_training.trainer import Trainer
 from support import dense, layouts, training_stage
+from support.training_stage import stage
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]
 
@@ -97,7 +97,7 @@ def test_a_step_never_waits_for_the_gpu():
     run.steps(1, 1)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        run.trainer.launch(2, dense.batch(run.model, run.train, 2))
+        run.trainer.enqueue_step(2, dense.batch(run.model, run.train, 2))
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -7,13 +7,14 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lakemill.errors import UsageError
-from lakemill_training import graphs, stage
-from lakemill_training.model.transformer import Transformer
+from lakemill_training.engine import cuda_graphs
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.transformer import Transformer
 from lakemill_training.parallel.mesh import Mesh
-from lakemill_training.trainer import Trainer
+from lakemill_training.stages import preflight
 from support import dense, layouts, training_stage
 from support.ranks import on_ranks
-from support.tape import TapeRecorder
+from support.tape import graphs_on_tape
 
 FAMILIES = ["llama", "gpt2"]
 SPLIT = ["tensor=2", "tensor=2 sequence", "context=2", "data=2 zero=1"]
@@ -21,9 +22,10 @@ EAGER = layouts.settings(dropout=0.3)
 GRAPHED = layouts.settings(dropout=0.3, cuda_graphs=True)
 
 
+@graphs_on_tape()
 def replayed(family, text="", **changes):
     settings = GRAPHED.model_copy(update=changes)
-    return layouts.train(dense.tiny(family), settings, layouts.layout(text), recorder=TapeRecorder())
+    return layouts.train(dense.tiny(family), settings, layouts.layout(text))
 
 
 @cache
@@ -41,9 +43,10 @@ def split_results():
     return on_ranks(2, replay_split)
 
 
+@graphs_on_tape()
 def trainer(family="gpt2", settings=GRAPHED):
     model = dense.tiny(family)
-    built = Trainer(model, settings, layouts.layout(""), Mesh(layouts.CPU), torch.float64, TapeRecorder())
+    built = Trainer(model, settings, layouts.layout(""), Mesh(layouts.CPU), torch.float64)
     built.optimizer.load(dense.Weights(model))
     return built, dense.batch(model, settings, 1)
 
@@ -67,7 +70,7 @@ def test_the_model_runs_only_to_be_captured_and_its_buffers_stay_in_place():
         built.step(step, tokens)
         tensors = [*built.model.parameters(), *built.optimizer.replicas.gradients(), *built.optimizer.tensors()]
         places.append([tensor.data_ptr() for tensor in tensors])
-    assert len(calls) == graphs.WARM_UPS + 1
+    assert len(calls) == cuda_graphs.WARM_UPS + 1
     assert places[0] == places[1] == places[2]
 
 
@@ -99,7 +102,7 @@ def test_a_whole_step_runs_on_tensors_that_have_no_values(family):
     model, settings = dense.tiny(family, layers=1), layouts.settings(dropout=0.3, micro_batch=8)
     with FakeTensorMode(allow_non_fake_inputs=True):
         built = Trainer(model, settings, layouts.layout(""), Mesh(layouts.CPU), torch.bfloat16)
-        assert built.launch(1, dense.batch(model, settings, 1)).shape == (settings.global_batch + 1,)
+        assert built.enqueue_step(1, dense.batch(model, settings, 1)).shape == (settings.global_batch + 1,)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +116,7 @@ def test_a_whole_step_runs_on_tensors_that_have_no_values(family):
 def test_prepare_refuses_what_cannot_be_captured(tmp_path, device, text, message):
     sections = {"train": {"cuda_graphs": True, "device": device}, "parallel": layouts.layout(text).plain()}
     with pytest.raises(UsageError, match=message):
-        stage.check(training_stage.configure(tmp_path, **sections))
+        preflight.check(training_stage.configure(tmp_path, **sections))
 
 
 def test_a_rank_without_cuda_refuses_graphs():

@@ -12,14 +12,15 @@ import psutil
 import pytest
 import torch
 
-from lakemill.artifacts import Trained
 from lakemill.errors import LakemillError
 from lakemill.indexed.plan import DataPlan
 from lakemill.storage import locate
-from lakemill_training import stage
+from lakemill.storage.artifacts import Trained
 from lakemill_training.checkpoint.store import CheckpointStore
+from lakemill_training.stages.running import PLAN
 from support import training_stage
 from support.processes import kill_tree, wait_for
+from support.training_stage import stage
 
 ENDLESS = {"train": {"steps": 1_000_000, "checkpoint_every": 5, "warmup_steps": 5}, "parallel": {"tensor": 2}}
 
@@ -62,14 +63,14 @@ def test_sigterm_saves_the_present_step_and_asks_for_a_retry(tmp_path, training)
 
 def test_ranks_listen_only_on_loopback_and_die_with_a_killed_launcher_leaving_a_whole_checkpoint(tmp_path, training):
     process, family = training
-    assert len(family) == 3 and "torch.distributed.run" in family[0].cmdline()
+    assert len(family) == 3 and "lakemill_training.launch.torchrun" in family[0].cmdline()
     assert family[-1].environ()["MALLOC_MMAP_MAX_"] == "0"
     hosts = [each.laddr.ip for member in family for each in member.net_connections() if each.status == "LISTEN"]
     assert hosts and all(ipaddress.ip_address(host).is_loopback for host in hosts)
     process.kill()
     wait_for(lambda: not any(map(is_running, family)), "the ranks to die", seconds=25)
     work = locate(tmp_path / "home/pipelines/tiny/stages/work")
-    plan = DataPlan.model_validate((work / stage.PLAN).read_json())
+    plan = DataPlan.model_validate((work / PLAN).read_json())
     assert CheckpointStore(work / "checkpoints", plan.content_id).newest_verified() == checkpoints(tmp_path)[-1]
 
 

@@ -8,8 +8,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from lakemill_training import tiling
-from lakemill_training.parallel import ColumnParallelLinear, ParallelFFN, RowParallelLinear, VocabParallelEmbedding
+from lakemill_training.parallel import (
+    ColumnParallelLinear,
+    ParallelFFN,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+    tiling,
+)
 from lakemill_training.parallel.loss import OutputLoss
 from lakemill_training.parallel.mesh import Group
 from support.ranks import on_ranks

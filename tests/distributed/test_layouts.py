@@ -46,8 +46,8 @@ CASES = [(family, text) for family in ("llama", "gpt2") for text in KINDS + PAIR
 
 
 def train_all(cases):
-    from lakemill_training import tiling
-    from lakemill_training.parallel import zero
+    from lakemill_training.optim import zero
+    from lakemill_training.parallel import tiling
 
     zero.BUCKET_ELEMENTS = 3000  # several buckets, even in so small a model
     tiling.LOGITS, tiling.GATHERED = 3000, 400  # and several chunks of the loss and of a gathered sequence
@@ -56,7 +56,8 @@ def train_all(cases):
 
 @cache
 def results(world):
-    return on_ranks(world, train_all, [case for case in CASES if layouts.layout(case[1]).ranks == world])
+    cases = [case for case in CASES if layouts.layout(case[1]).ranks == world]
+    return on_ranks(world, train_all, cases, seconds=300 + 10 * len(cases))  # one set of ranks trains them all
 
 
 @cache

@@ -17,13 +17,13 @@ from typer.testing import CliRunner
 from lakemill import load_config
 from lakemill.cli.plan import plan
 from lakemill.errors import UsageError
-from lakemill_training import stage
+from lakemill_training.engine.trainer import Trainer
 from lakemill_training.parallel.mesh import Mesh
 from lakemill_training.planner import tracing
 from lakemill_training.planner.estimate import estimate
 from lakemill_training.planner.report import make_report
 from lakemill_training.planner.workload import Workload
-from lakemill_training.trainer import Trainer
+from lakemill_training.stages import preflight
 from support import dense, layouts, training_stage
 from support.allocations import peak_allocated
 from support.ranks import on_ranks
@@ -64,7 +64,7 @@ def measured():
 
 @cache
 def traced(text):
-    return [tracing.trace(workload(text), each) for each in workload(text).telling_stages()]
+    return [tracing.trace(workload(text), each) for each in workload(text).representative_stages()]
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads glibc's count of the bytes in use")
@@ -102,7 +102,7 @@ def test_extending_small_steps_gives_what_the_whole_step_gives(monkeypatch, laye
 
 def test_the_33b_example_fits_in_40_gib_at_300_000_tokens():
     config = load_config(EXAMPLES / "gpt-33b-32-gpus.yaml")
-    report = make_report(config)
+    report = make_report(config).model_dump()
     assert config.train.seq_len == 300_000 and report["parameters"] > 33e9
     assert report["peak_gib_per_rank"] < 40
     # The position table, a twentieth of the model, is split like the rest.
@@ -112,7 +112,7 @@ def test_the_33b_example_fits_in_40_gib_at_300_000_tokens():
 
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.yaml")), ids=lambda file: file.stem)
 def test_prepare_accepts_the_examples(file):
-    stage.check(load_config(file))
+    preflight.check(load_config(file))
 
 
 @pytest.fixture

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from lakemill.artifacts import Tokenized
 from lakemill.errors import Interrupted
-from lakemill_training import loop
-from lakemill_training.boxes import Box
+from lakemill.storage.artifacts import Tokenized
 from lakemill_training.checkpoint.store import CheckpointStore
 from lakemill_training.data.planning import make_plan
-from lakemill_training.job import Job
+from lakemill_training.engine import loop
+from lakemill_training.engine.job import Job
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.parallel.boxes import Box
 from lakemill_training.parallel.mesh import Mesh
-from lakemill_training.trainer import Trainer
 from support import dense, layouts, training_stage
 from support.ranks import on_ranks
 
@@ -108,7 +108,7 @@ def reload(job, step, folder):
     mesh = Mesh.build(job.parallel, layouts.CPU)
     trainer = Trainer(job.model, job.train, job.parallel, mesh, torch.float64)
     trainer.optimizer.load(CheckpointStore(job.locate(job.checkpoints), job.data.content_id).open(step), step)
-    saver = Saver(CheckpointStore(folder, job.data.content_id), mesh.world, 1, Quiet())
+    saver = Saver(CheckpointStore(folder, job.data.content_id), mesh.world, 1, Quiet().checkpoint)
     saver.save(step, trainer.optimizer.state(), [])
     saver.wait()
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from lakemill_training.boxes import Box
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.parallel.boxes import Box
 from lakemill_training.parallel.mesh import Mesh
 from lakemill_training.sync.gathering import Gatherer
-from lakemill_training.trainer import Trainer
 from support import dense, layouts
 from support.ranks import on_ranks
 

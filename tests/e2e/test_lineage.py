@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 import lakemill
 import support
 from lakemill.cli.main import app
-from lakemill.engine import begin_run, run_stage
-from lakemill.graph import stage_named
-from lakemill.home import Home
+from lakemill.pipeline.engine import begin_run, run_stage
+from lakemill.pipeline.graph import stage_named
+from lakemill.storage.home import Home
 from lakemill_etl.erasure import purge
 from support.forensics import files_holding
 from support.pipelines import mlflow_client, write_documents, write_pipeline
@@ -35,6 +35,7 @@ SECRET = "Oyelaran-Voss"
 LETTER = f"{SECRET}: {FILLER}"
 GARBAGE = "".join(random.Random(0).choices([chr(code) for code in range(0x4E00, 0x9FFF)], k=24))
 BATCH, STEPS = 4, {1: 100, 2: 12}
+BRIEF = ["train.steps=2", "ingest.max_rejected_share=1"]
 
 
 def cli(config, *arguments, as_json=True):
@@ -99,13 +100,16 @@ def config(trained):
 def traces(config):
     from lakemill.lineage.steps import trace_steps
     from lakemill.lineage.versions import recorded
-    from lakemill.tracking.registry import Registry
+    from lakemill.providers.loading import name_documents
+    from lakemill.registry.registry import Registry
 
     registry = Registry(Home(lakemill.load_config(config)))
     return {
         (version, trace.step): trace
         for version, steps in STEPS.items()
-        for trace in trace_steps(registry.home, recorded(registry, str(version))[1], list(range(1, steps + 1)))
+        for trace in trace_steps(
+            registry.home, recorded(registry, str(version))[1], list(range(1, steps + 1)), name_documents
+        )
     }
 
 
@@ -271,19 +275,19 @@ def test_trace_still_works_for_the_older_models(config, traces):
 
 
 def test_the_next_run_trains_without_it_and_replaces_the_tagged_champion_although_it_is_worse(config):
-    with pytest.raises(lakemill.UsageError, match="allow_erased_parent"):
-        run(config)
     write_documents(config.parent / "lake" / "again.jsonl", [LETTER])
     write_documents(config.parent / "lake" / "planted.jsonl", [f"{SECRET} has moved."])
-    overrides = ["train.steps=2", "ingest.max_rejected_share=1"]
-    heir = run(config, "retrain.allow_erased_parent=true", *overrides)
+    heir = run(config, "retrain.allow_erased_parent=true", *BRIEF)
     assert heir.stages["ingest_lake"].outputs["reasons"] == {"erased": 2}
     assert "erased" in mlflow_client(config).get_model_version("small", "3").tags
 
-    clean = run(config, "retrain.mode=scratch", *overrides).stages["promote"].outputs
+    recovered = run(config, *BRIEF)
+    assert "is marked erased, so this run trains from scratch" in recovered.stages["prepare"].summary
+    clean = recovered.stages["promote"].outputs
     assert (clean["promoted"], clean["champion"]) == (True, 4)
     assert clean["overall"]["challenger"] > clean["overall"]["champion"]
     assert files_holding(config.parent / ".lakemill", SECRET) == []
+    assert run(config, *BRIEF).status == "up_to_date"
 
 
 def test_a_text_that_only_old_shards_still_hold_is_named_and_found(config):
@@ -295,3 +299,57 @@ def test_a_text_that_only_old_shards_still_hold_is_named_and_found(config):
     assert cli(config, "trace", "doc", "planted-2")["fate"] == "replaced"
     assert cli(config, "erase", "--contains", GARBAGE[5:15], "--yes")["affected_models"] == [1, 2, 3]
     assert files_holding(home, GARBAGE[5:15]) == files_holding(home, "planted-2") == []
+
+
+def models(config):
+    return [(row["version"], row["parent"], row["erased"]) for row in cli(config, "models", "list")]
+
+
+def test_trace_and_erase_agree_on_a_key_whose_text_changed_and_the_schedule_goes_on_from_a_clean_ancestor(config):
+    notes = config.parent / "lake" / "notes.jsonl"
+    run(config, *BRIEF)  # settles what the last erasure may have done to the champion
+    base = cli(config, "models", "show")["version"]
+    write_documents(notes, [f"note {number}: {TEXTS[number][:60]}" for number in range(6)])
+    reader = run(config, *BRIEF).stages["register"].outputs["version"]
+    cli(config, "models", "promote", reader)
+    step = cli(config, "trace", "step", 1)
+    key = next(each["key"] for each in step["documents"] if each["key"].startswith("notes"))
+    write_documents(notes, [f"edited {number}: {TEXTS[number][:60]}" for number in range(6)])
+    lakemill.run(lakemill.load_config(config, BRIEF), until="ingest_lake")
+
+    assert [model["version"] for model in cli(config, "trace", "doc", key)["models"]] == [reader]
+    assert cli(config, "erase", "--doc", key, "--yes")["affected_models"] == [reader]
+    summary = cli(config, "run", *(f"--set={each}" for each in BRIEF), as_json=False)
+    assert f"continues from its newest usable clean ancestor, version {base}." in summary
+    assert models(config)[-2:] == [(reader, base, True), (reader + 1, base, False)]
+    assert cli(config, "models", "show")["version"] == reader + 1
+    next_week = run(config, *BRIEF)
+    assert (next_week.status, next_week.stages["prepare"].outputs["recovery"]) == ("up_to_date", None)
+
+
+def test_a_champion_whose_record_is_damaged_counts_as_affected_until_a_run_proves_it_clean(config):
+    champion = cli(config, "models", "show")["version"]
+    model_id = mlflow_client(config).get_model_version("small", str(champion)).tags["lakemill.model_id"]
+    record = config.parent / ".lakemill" / "pipelines" / "small" / "models" / f"{model_id}.json"
+    record.write_bytes(record.read_bytes()[:100])
+
+    assert f"Version {champion} cannot be checked" in cli(config, "trace", "doc", "first-7", as_json=False)
+    trace, erased = cli(config, "trace", "doc", "first-7"), cli(config, "erase", "--doc", "first-7", "--yes")
+    assert [model["version"] for model in trace["models"]] == erased["affected_models"] == [champion]
+    assert trace["unchecked"] == erased["unchecked"]
+    assert f"{record} is damaged" in erased["unchecked"][0]["reason"]
+    assert models(config)[-1][::2] == (champion, True)
+
+    # The document was excluded, so training without it gives the same model. Left marked, it would stay for ever.
+    assert "no longer marked erased" in run(config, *BRIEF).stages["register"].summary
+    assert models(config)[-1][::2] == (champion, False)
+
+
+def test_shards_whose_ids_are_lost_neither_block_an_erasure_nor_keep_the_text(config):
+    home, text = config.parent / ".lakemill", TEXTS[10]
+    holders = [home / file for file in files_holding(home, text) if file.endswith(".bin")]
+    assert holders
+    for file in holders:
+        file.with_suffix(".ids").write_bytes(b"")
+    assert cli(config, "erase", "--contains", text, "--yes")["documents"] == 1
+    assert files_holding(home, text) == []

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from lakemill_training.architecture import Architecture
+from lakemill_training.models.architecture import Architecture
 
 
 def tiny(family, **changes):

@@ -2,16 +2,19 @@
 
 import json
 import uuid
-from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
 import psutil
 
-from lakemill.config.loading import validate
-from lakemill.home import Home
-from lakemill.stage import Outcome, StageContext
-from lakemill_etl.inspection import dump
+from lakemill.pipeline.config_file import validate
+from lakemill.pipeline.graph import stage_named
+from lakemill.pipeline.stage import StageContext
+from lakemill.pipeline.stage_loading import load_stage
+from lakemill.storage.home import Home
+from lakemill.storage.outcome import Outcome
+from lakemill_etl.maintenance import health
+from lakemill_etl.report.inspection import dump
 
 STAGES = ("ingest_lake", "ingest_stream", "curate", "fit_tokenizer", "tokenize")
 KEEP_ALL = {"filters": "none", "dedup": "exact"}  # for tests that are not about curation
@@ -44,7 +47,11 @@ def without_spark():
 
 
 def stage(name):
-    return import_module(f"lakemill_etl.stages.{name}")
+    return load_stage(stage_named(name))
+
+
+def health_checks(home):
+    return {check.name: check.run for check in health.checks(home)}
 
 
 class Pipeline:
@@ -71,8 +78,8 @@ class Pipeline:
 
     def context(self, name, **fields):
         home = self.home
-        pin = getattr(stage(name), "pin", lambda home: None)
-        fields = fields if "pinned" in fields else fields | {"pinned": json.loads(json.dumps(pin(home)))}
+        if "pinned" not in fields:
+            fields["pinned"] = stage(name).pin(home)
         work = home.stages / name
         return StageContext(home, "run", work / uuid.uuid4().hex, work, upstream=dict(self.outcomes), **fields)
 

@@ -65,9 +65,9 @@ class Topic:
     def __exit__(self, *_):
         self._delete()
 
-    def send(self, messages, **options):
+    def send(self, messages, hours_ago=0, **options):
         """Each message is (partition, key, value)."""
-        self._produce([(*message, int(time.time() * 1000)) for message in messages], **options)
+        self._produce([(*message, int((time.time() - hours_ago * 3600) * 1000)) for message in messages], **options)
 
     def recreate(self):
         self._delete()
@@ -133,8 +133,8 @@ class Topic:
         finally:
             client.close()
 
-    def _produce(self, messages, compression="none"):
-        producer = Producer({"bootstrap.servers": self.servers, "compression.type": compression, "linger.ms": 100})
+    def _produce(self, messages, compression="none", linger=100):
+        producer = Producer({"bootstrap.servers": self.servers, "compression.type": compression, "linger.ms": linger})
         for partition, key, value, timestamp in messages:
             producer.produce(self.name, value, key, partition, timestamp=timestamp)
         assert producer.flush(60) == 0

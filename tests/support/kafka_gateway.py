@@ -1,4 +1,4 @@
-"""TLS and SASL/PLAIN in front of the mock Kafka cluster, which has neither."""
+"""What the mock Kafka cluster lacks, put in front of it: TLS and SASL/PLAIN, and a topic's settings."""
 
 import socket
 import socketserver
@@ -9,6 +9,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 _API_VERSIONS, _HANDSHAKE, _AUTHENTICATE, _REFUSED = 18, 17, 36, 58
+_DESCRIBE_CONFIGS = 32
 
 
 def _receive(stream):
@@ -60,5 +61,45 @@ def secure_gateway(mock, folder, user, password):
         mock.advertise(gateway.server_address[1])
         try:
             yield f"127.0.0.1:{gateway.server_address[1]}", certificate
+        finally:
+            gateway.shutdown()
+
+
+@contextmanager
+def describing_gateway(mock, topic, settings):
+    """Yields the address of a gateway that answers DescribeConfigs, version 2, with what `settings` then holds."""
+    host, port = mock.servers.split(":")
+
+    def string(text):
+        return struct.pack(">h", len(text)) + text.encode()
+
+    def described():
+        entries = b"".join(
+            string(key) + string(value) + struct.pack(">?b?i", 0, 5, 0, 0) for key, value in settings.items()
+        )
+        return struct.pack(">iihhb", 0, 1, 0, -1, 2) + string(topic) + struct.pack(">i", len(settings)) + entries
+
+    def handle(client, *_):
+        with suppress(OSError, TypeError), socket.create_connection((host, int(port))) as broker:
+            requests, answers = client.makefile("rb"), broker.makefile("rb")
+            while request := _receive(requests):
+                api, version, correlation = struct.unpack(">hh4s", request[:8])
+                if api == _DESCRIBE_CONFIGS:
+                    assert version == 2
+                    answer = correlation + described()
+                else:
+                    broker.sendall(_framed(request))
+                    answer = _receive(answers)
+                if api == _API_VERSIONS and version < 3:
+                    count, offered = struct.unpack(">i", answer[6:10])[0], struct.pack(">hhh", _DESCRIBE_CONFIGS, 2, 2)
+                    answer = answer[:6] + struct.pack(">i", count + 1) + offered + answer[10:]
+                client.sendall(_framed(answer))
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handle) as gateway:
+        gateway.daemon_threads = True
+        threading.Thread(target=gateway.serve_forever, daemon=True).start()
+        mock.advertise(gateway.server_address[1])
+        try:
+            yield f"127.0.0.1:{gateway.server_address[1]}"
         finally:
             gateway.shutdown()

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from lakemill.config.training import Parallel, Train
+from lakemill_training.engine.trainer import Trainer
 from lakemill_training.parallel.mesh import Mesh
-from lakemill_training.trainer import Trainer
 from support import dense
 
 CPU = torch.device("cpu")
@@ -21,13 +21,13 @@ def settings(**changes):
     return Train(**values | {"warmup_steps": 0, "decay": "constant"} | changes)
 
 
-def train(model, train, parallel, dtype=torch.float64, device=CPU, recorder=None, shared=False):
+def train(model, train, parallel, dtype=torch.float64, device=CPU, shared=False):
     """One rank's view of a short run. Tensors come as (name, box, values), copies included."""
     mesh = Mesh.build(parallel, device)
     if shared:
         mesh = mesh.through_shared_memory()
         assert mesh.tensor.memory
-    trainer = Trainer(model, train, parallel, mesh, dtype, recorder)
+    trainer = Trainer(model, train, parallel, mesh, dtype)
     trainer.optimizer.load(dense.Weights(model))
     owners = trainer.optimizer.replicas.owners
     places = [(each.name, each.box.chunk(owners.size, owners.rank)) for each in trainer.model.placements()]

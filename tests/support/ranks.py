@@ -13,8 +13,8 @@ _PRELOAD = [
     "pytest",
     "torch._dynamo",
     "torch.distributed.pipelining",
-    "lakemill_training.loop",
-    "lakemill_training.parallel.fully_sharded",
+    "lakemill_training.engine.loop",
+    "lakemill_training.optim.fully_sharded",
 ]
 
 

@@ -14,11 +14,12 @@ from pyiceberg.table import CommitTableRequest
 _STATUS = {
     exceptions.NoSuchTableError: 404,
     exceptions.NamespaceAlreadyExistsError: 409,
+    exceptions.TableAlreadyExistsError: 409,
     exceptions.CommitFailedException: 409,
 }
 
 
-def _answer(catalog, path, body):
+def _answer(catalog, method, path, body):
     match path.partition("?")[0].strip("/").split("/")[1:], body:
         case ["config"], None:
             return {"defaults": {}, "overrides": {}}
@@ -30,6 +31,11 @@ def _answer(catalog, path, body):
             table = catalog.create_table(
                 (namespace, name), schema, body["location"], spec, properties=body["properties"]
             )
+        case ["namespaces", namespace, "register"], {"name": name, "metadata-location": file}:
+            table = catalog.register_table((namespace, name), file)
+        case ["namespaces", namespace, "tables", name], _ if method == "DELETE":
+            catalog.drop_table((namespace, name))
+            return {}
         case ["namespaces", namespace, "tables", name], _:
             table = catalog.load_table((namespace, name))
             if body:
@@ -48,7 +54,7 @@ def rest_catalog(folder, token):
             try:
                 if self.headers.get("Authorization") != f"Bearer {token}":
                     raise PermissionError("wrong token")
-                status, answer = 200, _answer(catalog, self.path, body)
+                status, answer = 200, _answer(catalog, self.command, self.path, body)
             except (*_STATUS, PermissionError) as error:
                 status = _STATUS.get(type(error), 403)
                 answer = {"error": {"message": str(error), "type": type(error).__name__, "code": status}}
@@ -56,7 +62,7 @@ def rest_catalog(folder, token):
             self.end_headers()
             self.wfile.write(json.dumps(answer).encode())
 
-        do_POST = do_GET
+        do_POST = do_DELETE = do_GET
 
         def log_message(self, *_):
             pass

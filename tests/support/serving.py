@@ -13,9 +13,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lakemill.config import Config
-from lakemill.home import Home
-from lakemill.tracking.history import History
-from lakemill.tracking.registry import WEIGHTS, Registry
+from lakemill.registry.history import ChampionHistory
+from lakemill.registry.registry import WEIGHTS, Registry
+from lakemill.storage.home import Home
 from lakemill.weight_sync import codec
 from lakemill_serving.server import running
 from support.processes import wait_for
@@ -79,7 +79,7 @@ def weights_of(model):
 
 def payload(model, step=1, precision="bf16", tensors=None, **changes):
     described = {"config": model.config.to_dict(), "tokenizer": json.loads(tokenizer().backend_tokenizer.to_str())}
-    description = codec.Description(step=step, **described | changes)
+    description = codec.PayloadMetadata(step=step, **described | changes)
     return codec.encode((tensors or weights_of(model)).items(), description, precision)
 
 
@@ -98,7 +98,7 @@ def register(config, *models):
 
 
 def promote(registry, version):
-    with History.locked(registry) as history:
+    with ChampionHistory.locked(registry) as history:
         history.promote(version, "a test")
 
 
@@ -158,14 +158,14 @@ def serving(ref="champion", config=None):
 @contextmanager
 def paused(client, name=None, after=0):
     """Holds the engine inside a forward pass of one model, once that has made `after` passes, until the block ends."""
-    shelf, resume, passes = client.service.shelf, threading.Event(), []
+    models, resume, passes = client.service.models, threading.Event(), []
 
     def hold(*_):
         passes.append(1)
         if len(passes) > after:
             assert resume.wait(60)
 
-    with shelf.models[name or shelf.default].model.register_forward_pre_hook(hold):
+    with models.by_name[name or models.default].model.register_forward_pre_hook(hold):
         try:
             yield
         finally:
@@ -175,10 +175,10 @@ def paused(client, name=None, after=0):
 @contextmanager
 def dictating(client, text, name=None):
     """Makes a model answer one request with `text`, and then end."""
-    shelf, ids = client.service.shelf, iter([*encode(text), 0])
+    models, ids = client.service.models, iter([*encode(text), 0])
 
     def force(_, __, output):
         output.logits[0, -1, next(ids, 0)] += 1000
 
-    with shelf.models[name or shelf.default].model.register_forward_hook(force):
+    with models.by_name[name or models.default].model.register_forward_hook(force):
         yield

@@ -4,11 +4,15 @@ As in a real graph, scalars and addresses are frozen at the capture, and whateve
 """
 
 from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lakemill_training.engine import cuda_graphs, trainer
+from lakemill_training.engine.checks import check_graphs
 
 _HOST_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 _ALLOWED = "_scaled_dot_product"  # tagged as random for a dropout rate that we leave at zero
@@ -54,7 +58,7 @@ class _Tape(TorchDispatchMode):
                     old.copy_(new)
 
 
-class TapeRecorder:
+class _TapeRecorder:
     def __init__(self):
         self.tapes = []
 
@@ -66,3 +70,13 @@ class TapeRecorder:
         self.tapes.append(_Tape())
         with _NoHostCopies(), self.tapes[-1]:
             yield self.tapes[-1].replay
+
+
+@contextmanager
+def graphs_on_tape():
+    """A Trainer that is built in this block takes the CPU for a GPU, and captures its graphs on a tape."""
+    with (
+        patch.object(cuda_graphs, "CudaRecorder", _TapeRecorder),
+        patch.object(trainer, "check_graphs", lambda train, parallel, cuda: check_graphs(train, parallel, cuda=True)),
+    ):
+        yield

@@ -10,16 +10,18 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from lakemill.artifacts import Curated, Shard, Tokenized, Trained
 from lakemill.config import Config
 from lakemill.errors import LakemillError
-from lakemill.hashing import digest, file_digest
-from lakemill.home import Home
 from lakemill.indexed import IndexedDatasetWriter
-from lakemill.stage import Outcome, StageContext
-from lakemill_training import stage
+from lakemill.pipeline.stage import StageContext
+from lakemill.storage.artifacts import Curated, Shard, Tokenized, Trained
+from lakemill.storage.hashing import digest, file_digest
+from lakemill.storage.home import Home
+from lakemill.storage.outcome import Outcome
+from lakemill_training.stages.train import TrainModel
 
 EOD, VOCAB = 256, 257
+stage = TrainModel()
 
 
 def byte_tokenizer(folder):
@@ -87,7 +89,7 @@ def context(folder, shards=None, *, parent=None, fitted=None, work="work", **sec
         "tokenize": Outcome.of(Tokenized(**fitted, shards=shards)),
     }
     place = home.stages / work
-    return StageContext(home, "run", place / uuid.uuid4().hex, place, work, stage.pin(home), upstream, parent=parent)
+    return StageContext(home, "run", place / uuid.uuid4().hex, place, stage.pin(home), work, upstream, parent=parent)
 
 
 def read_metrics(trained):

@@ -3,14 +3,13 @@
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from itertools import islice
 from typing import Annotated, Any
 
 import typer
 
-from lakemill import extras
 from lakemill.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, SetOption, open_home, print_json
 from lakemill.errors import UsageError
 
@@ -42,7 +41,8 @@ def preview(
     """Print, as JSON Lines, what ingestion would make of one file. Needs no config and no Spark."""
     from pydantic import ValidationError
 
-    from lakemill.config.sources import Ingest, Source
+    from lakemill.config.sources import Source
+    from lakemill.providers.loading import load_etl
     from lakemill.storage import locate
 
     settings = {"text_field": text_field, "id_field": id_field, "encoding": encoding, "delimiter": delimiter}
@@ -52,8 +52,7 @@ def preview(
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
         raise UsageError(f"--{str(problem['loc'][0]).replace('_', '-')} {message}.") from None
-    inspection = extras.load("lakemill_etl.inspection")
-    _print_rows(inspection.preview(locate(file), inspection.ReadOptions.of(source, Ingest())), limit, as_json)
+    _print_rows(load_etl().preview(locate(file), source), limit, as_json)
 
 
 @app.command()
@@ -65,15 +64,19 @@ def dump(
     as_json: JsonOption = False,
 ) -> None:
     """Print a table as JSON Lines."""
+    from lakemill.providers.loading import load_etl
+
     home = open_home(config, overrides)
-    _print_rows(extras.load("lakemill_etl.inspection").dump(home, table.value), limit, as_json)
+    _print_rows(load_etl().dump(home, table.value), limit, as_json)
 
 
 @app.command()
 def report(config: ConfigOption = DEFAULT_CONFIG, overrides: SetOption = None, as_json: JsonOption = False) -> None:
     """Write the HTML data report of the latest curation, and print where it is."""
+    from lakemill.providers.loading import load_etl
+
     home = open_home(config, overrides)
-    file = extras.load("lakemill_etl.report").write_latest(home)
+    file = load_etl().write_data_report(home)
     if as_json:
         print_json({"report": file.uri})
     else:
@@ -82,13 +85,17 @@ def report(config: ConfigOption = DEFAULT_CONFIG, overrides: SetOption = None, a
 
 def stream(config: ConfigOption = DEFAULT_CONFIG, overrides: SetOption = None, as_json: JsonOption = False) -> None:
     """Ingest the Kafka sources continuously. SIGTERM or Ctrl-C commits what has been read, and stops."""
+    from lakemill.pipeline.verifying import check_before_work
+    from lakemill.providers.loading import load_etl
+
     home = open_home(config, overrides, create=True)
-    counts = extras.load("lakemill_etl.streaming.service").stream(home)
+    check_before_work(home, "the stream")
+    counts = load_etl().stream(home)
     if as_json:
-        print_json(counts)
+        print_json(counts.model_dump())
 
 
-def _print_rows(rows: Iterable[dict[str, Any]], limit: int | None, as_one_list: bool) -> None:
+def _print_rows(rows: Iterable[Mapping[str, Any]], limit: int | None, as_one_list: bool) -> None:
     output, count = sys.stdout.buffer, 0
     try:
         for count, row in enumerate(islice(rows, limit), 1):

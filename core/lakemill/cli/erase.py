@@ -1,10 +1,10 @@
 """The `erase` command."""
 
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lakemill import extras
 from lakemill.cli.options import (
     DEFAULT_CONFIG,
     ConfigOption,
@@ -16,10 +16,14 @@ from lakemill.cli.options import (
 )
 from lakemill.errors import UsageError
 
+if TYPE_CHECKING:
+    from lakemill.lineage.documents import DocumentRow, RejectRow
+    from lakemill.pipeline.erasing import Erased
+
 _ROWS_SHOWN = 30
 _LIMITS = [
     "Existing weights have not forgotten: the affected versions, their checkpoints and their exports can still "
-    "recite the text, and the tokenizer may hold its words. Replace them with: lakemill run --set retrain.mode=scratch",
+    "recite the text, and the tokenizer may hold its words. The next `lakemill run` replaces an affected champion.",
     "Your lake and your topics are untouched, and still hold whatever they held. lakemill will not ingest it again.",
 ]
 
@@ -35,7 +39,8 @@ def erase(
     as_json: JsonOption = False,
 ) -> None:
     """Remove documents from every table, shard and report for good, and tag the versions that read them."""
-    from lakemill.erasures import Selector
+    from lakemill.lineage.erasures import Selector
+    from lakemill.pipeline import erasing
 
     options = {"doc": doc, "origin": origin, "contains": contains}
     given = [Selector(kind, value) for kind, value in options.items() if value is not None]
@@ -47,15 +52,15 @@ def erase(
     if contains and contains in reason:
         raise UsageError("--reason holds the text to erase, and would keep it in the audit record. Reword it.")
 
-    procedure, home = extras.load("lakemill_etl.erasure.procedure"), open_home(config, overrides)
+    home = open_home(config, overrides)
     with stdout_to_stderr():
-        result = procedure.erase(home, selector, reason) if yes else procedure.preview(home, selector)
+        result = erasing.preview(home, selector) if selector and not yes else erasing.erase(home, selector, reason)
     if result.rows:
         result = result.model_copy(update={"notes": _LIMITS + result.notes})
     print_json(result.model_dump(mode="json")) if as_json else _print(result)
 
 
-def _print(result: Any) -> None:
+def _print(result: "Erased") -> None:
     if not result.rows:
         print("Nothing matches, so there is nothing to erase.")
         return
@@ -66,6 +71,8 @@ def _print(result: Any) -> None:
     versions = ", ".join(map(str, result.affected_models))
     tagged = ", now tagged `erased` in MLflow" * result.erased
     print(f"\nAffected versions{tagged}: {versions}." if versions else "\nNo registered version has read them.")
+    for each in result.unchecked:
+        print(f"Version {each.version} cannot be checked, so it counts as affected. {each.reason}")
     if result.near_duplicates:
         print("\nThese near-duplicates remain. Erase them by doc_id if they should go too:")
         _print_rows(result.near_duplicates)
@@ -74,10 +81,10 @@ def _print(result: Any) -> None:
         print("\nNothing was changed. Add --yes to erase; that cannot be undone.")
 
 
-def _print_rows(rows: list[dict[str, Any]]) -> None:
+def _print_rows(rows: Sequence["DocumentRow | RejectRow"]) -> None:
     from lakemill.cli.reports import print_table
 
     columns = ("doc_id", "source", "origin", "key")
-    print_table(columns, ([row.get(name) or "" for name in columns] for row in rows[:_ROWS_SHOWN]))
+    print_table(columns, ([getattr(row, name, None) or "" for name in columns] for row in rows[:_ROWS_SHOWN]))
     if len(rows) > _ROWS_SHOWN:
         print(f"and {len(rows) - _ROWS_SHOWN:,} more, which --json lists")

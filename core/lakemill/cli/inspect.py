@@ -2,13 +2,14 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lakemill import extras
 from lakemill.cli.options import (
     DEFAULT_CONFIG,
     ConfigOption,
@@ -19,6 +20,9 @@ from lakemill.cli.options import (
     stdout_to_stderr,
 )
 from lakemill.errors import UsageError
+
+if TYPE_CHECKING:
+    from lakemill.providers.serving import Inspection, Interpreter, LazyConfig
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +48,9 @@ def attention(
     overrides: SetOption = None,
 ) -> None:
     """Show where each head looks, over a prompt's tokens."""
-    _inspect("attention", model, config, overrides, out, as_json, prompt=prompt, heads=head)
+    with _inspecting(out) as methods:
+        found = methods.attention(model, prompt, heads=head or (), config=_lazy(config, overrides))
+    _show(found, out, as_json)
 
 
 @app.command()
@@ -59,7 +65,9 @@ def attribution(
     overrides: SetOption = None,
 ) -> None:
     """Split a logit difference into each head's and MLP's direct contribution."""
-    _inspect("attribution", model, config, overrides, out, as_json, prompt=prompt, answer=answer, against=against)
+    with _inspecting(out) as methods:
+        found = methods.attribution(model, prompt, answer=answer, against=against, config=_lazy(config, overrides))
+    _show(found, out, as_json)
 
 
 @app.command()
@@ -85,8 +93,19 @@ def patch(
     overrides: SetOption = None,
 ) -> None:
     """Find the activations and paths that carry the difference between two prompts."""
-    task = {"clean": clean, "corrupted": corrupted, "answer": answer, "against": against}
-    _inspect("patch", model, config, overrides, out, as_json, **task, over=over, path_to=path_to, noise=noise)
+    with _inspecting(out) as methods:
+        found = methods.patch(
+            model,
+            clean,
+            corrupted,
+            answer=answer,
+            against=against,
+            over=over or (),
+            path_to=path_to or (),
+            noise=noise,
+            config=_lazy(config, overrides),
+        )
+    _show(found, out, as_json)
 
 
 @app.command()
@@ -110,9 +129,16 @@ def heads(
 ) -> None:
     """Detect previous-token, duplicate-token and induction heads, or heads with a pattern of your own."""
     matrix = _read_matrix(target) if target else None
-    _inspect(
-        "heads", model, config, overrides, out, as_json, patterns=pattern, prompts=prompt, target=matrix, seed=seed
-    )
+    with _inspecting(out) as methods:
+        found = methods.heads(
+            model,
+            patterns=pattern or (),
+            prompts=prompt or (),
+            target=matrix,
+            seed=seed,
+            config=_lazy(config, overrides),
+        )
+    _show(found, out, as_json)
 
 
 @app.command()
@@ -129,7 +155,9 @@ def ioi(
     overrides: SetOption = None,
 ) -> None:
     """Recover the circuit that finds a sentence's indirect object."""
-    _inspect("ioi", model, config, overrides, out, as_json, prompts=prompts, threshold=threshold, seed=seed)
+    with _inspecting(out) as methods:
+        found = methods.ioi(model, prompts=prompts, threshold=threshold, seed=seed, config=_lazy(config, overrides))
+    _show(found, out, as_json)
 
 
 @app.command()
@@ -143,7 +171,9 @@ def ccs(
     overrides: SetOption = None,
 ) -> None:
     """Probe each layer for truth without labels, beside zero-shot and supervised baselines."""
-    _inspect("ccs", model, config, overrides, out, as_json, pairs=pairs, seed=seed)
+    with _inspecting(out) as methods:
+        found = methods.ccs(model, pairs, seed=seed, config=_lazy(config, overrides))
+    _show(found, out, as_json)
 
 
 @app.command("swap-graph")
@@ -164,21 +194,32 @@ def swap_graph(
     overrides: SetOption = None,
 ) -> None:
     """Group prompts by what one component says about them, and match the groups to their features."""
-    arguments = {"component": component, "prompts": prompts, "position": position, "seed": seed}
-    _inspect("swap_graph", model, config, overrides, out, as_json, **arguments)
+    with _inspecting(out) as methods:
+        found = methods.swap_graph(
+            model, component, prompts=prompts, position=position, seed=seed, config=_lazy(config, overrides)
+        )
+    _show(found, out, as_json)
 
 
-def _inspect(
-    method: str, model: str, config: Path, overrides: list[str] | None, out: Path, as_json: bool, /, **arguments: Any
-) -> None:
-    from lakemill.config.loading import load_config
+@contextmanager
+def _inspecting(out: Path) -> Iterator["Interpreter"]:
+    """Load the methods, after checking that the page can be written: some of them take minutes."""
+    from lakemill.providers.loading import load_serving
 
-    # Checked first, since some methods take minutes.
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir() or not out.parent.is_dir():
         raise UsageError(f"Cannot write the page to {out}. Give --out the name of an .html file in an existing folder.")
     with stdout_to_stderr():
-        function = getattr(extras.load("lakemill_serving.interpret"), method)
-        report = function(model, config=partial(load_config, config, overrides or ()), **arguments)
+        yield load_serving().interpreter()
+
+
+def _lazy(config: Path, overrides: list[str] | None) -> "LazyConfig":
+    from lakemill.pipeline.config_file import load_config
+
+    return partial(load_config, config, overrides or ())
+
+
+def _show(report: "Inspection", out: Path, as_json: bool) -> None:
+    """Write the page, and print the numbers."""
     for warning in report.warnings:
         log.warning("%s", warning)
     page = out.absolute()
@@ -192,7 +233,7 @@ def _inspect(
         print(f"{report}\nPage: {page}")
 
 
-def _read_matrix(path: Path) -> Any:
+def _read_matrix(path: Path) -> list[list[float]]:
     try:
         matrix = json.loads(path.read_bytes())
     except OSError as error:

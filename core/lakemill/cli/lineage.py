@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lakemill import extras
 from lakemill.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, SetOption, open_home, print_json
 
 if TYPE_CHECKING:
@@ -32,23 +31,35 @@ def doc(
 ) -> None:
     """Show where a document came from, what became of it, and which steps of which versions read it."""
     from lakemill.cli.reports import print_table
+    from lakemill.providers.loading import load_etl
 
-    trace = extras.load("lakemill_etl.lineage.fates").trace_document(open_home(config, overrides), name)
+    trace = load_etl().trace_document(open_home(config, overrides), name)
     if as_json:
         print_json(trace.model_dump(mode="json"))
         return
     rows = [("doc_id", trace.doc_id), ("key", trace.key), ("source", trace.source), ("origin", trace.origin)]
     rows.append(("fate", _fate(trace.fate, trace.reason, trace.duplicate_of)))
-    rows += [("also", f"{o.source} {o.origin}: {_fate(o.fate, o.reason, o.duplicate_of)}") for o in trace.others[:20]]
+    for other in trace.others[:20]:
+        text = f", doc_id {other.doc_id}" if other.doc_id not in (None, trace.doc_id) else ""
+        fate = _fate(other.fate, other.reason, other.duplicate_of)
+        rows.append(("also", f"{other.source} {other.origin}: {fate}{text}"))
     rows.append(("", f"and {len(trace.others) - 20:,} more" if len(trace.others) > 20 else None))
     print_table(None, [row for row in rows if row[1] is not None])
-    splits, consumers = {d.version: d.split for d in trace.datasets}, {m.version: m for m in trace.models}
+    splits = {n: ", ".join(d.split for d in held) for n, held in groupby(trace.datasets, lambda d: d.version)}
+    consumers, unknown = {m.version: m for m in trace.models}, {each.version: "unknown" for each in trace.unchecked}
     if versions := sorted(splits | consumers):
         print()
-        steps = {number: _runs(each.steps) for number, each in consumers.items()}
+        steps = {number: _ranges(each.steps) for number, each in consumers.items()}
         parents = {number: ", ".join(map(str, each.inherited_from)) for number, each in consumers.items()}
-        lines = ((n, splits.get(n, "no"), parents.get(n, ""), steps.get(n) or "none") for n in versions)
+        lines = (
+            (n, splits.get(n) or unknown.get(n, "no"), parents.get(n, ""), steps.get(n) or unknown.get(n, "none"))
+            for n in versions
+        )
         print_table(("version", "in its dataset", "inherits it from", "steps that read it"), lines)
+        if any(other.doc_id not in (None, trace.doc_id) for other in trace.others):
+            print("These cover every text that has had this name. Trace a doc_id to follow one text.")
+    for each in trace.unchecked:
+        print(f"Version {each.version} cannot be checked, so it counts as having read it. {each.reason}")
 
 
 @app.command()
@@ -63,11 +74,12 @@ def step(
     from lakemill.cli.reports import print_table
     from lakemill.lineage.steps import trace_steps
     from lakemill.lineage.versions import recorded
-    from lakemill.tracking.registry import Registry
+    from lakemill.providers.loading import name_documents
+    from lakemill.registry.registry import Registry
 
     home = open_home(config, overrides)
     version, record = recorded(Registry(home), model)
-    [trace] = trace_steps(home, record, [number])
+    [trace] = trace_steps(home, record, [number], name_documents)
     if as_json:
         print_json({"version": version.number} | trace.model_dump(mode="json"))
         return
@@ -97,8 +109,8 @@ def model_command(
     """Show what a version was made from, and what changed since its parent."""
     from lakemill.cli.reports import print_table
     from lakemill.lineage.ancestry import trace_model
-    from lakemill.retraining import default_recipe
-    from lakemill.tracking.registry import Registry
+    from lakemill.registry.registry import Registry
+    from lakemill.registry.retraining import default_recipe
 
     home = open_home(config, overrides)
     trace = trace_model(Registry(home), ref)
@@ -135,7 +147,7 @@ def _model_facts(trace: "ModelTrace", defaults: dict[str, Any]) -> list[tuple[st
         ("data", snapshots if trace.snapshot_id else ""),
         *((f"offsets of {name}", json.dumps(offsets)) for name, offsets in trace.kafka_offsets.items()),
         ("training", f"{trace.steps:,} steps, {trace.tokens:,} tokens"),
-        ("loss spikes", _runs(trace.spikes)),
+        ("loss spikes", _ranges(trace.spikes)),
         ("config", " ".join(chosen) or "the defaults"),
     ]
 
@@ -144,8 +156,8 @@ def _fate(fate: str, reason: str | None, duplicate_of: str | None) -> str:
     return _FATES.get(fate, fate) + (f" of {duplicate_of}" if duplicate_of else "") + (f" ({reason})" if reason else "")
 
 
-def _runs(steps: Sequence[int], most: int = 40) -> str:
-    """1, 2, 3, 7 as "1-3, 7"."""
+def _ranges(steps: Sequence[int], most: int = 40) -> str:
+    """Write steps as ranges: 1, 2, 3, 7 as "1-3, 7"."""
     groups = [[n for _, n in group] for _, group in groupby(enumerate(steps), lambda pair: pair[1] - pair[0])]
     shown = [str(group[0]) if len(group) == 1 else f"{group[0]}-{group[-1]}" for group in groups[:most]]
     return ", ".join(shown) + (f" and {sum(map(len, groups[most:])):,} more" if len(groups) > most else "")

@@ -8,10 +8,13 @@ from typing import Annotated
 
 import typer
 
-from lakemill import failures, secrets
-from lakemill.cli import data, erase, infra, inspect, lineage, models, operate, pipeline, plan, serve, start
-from lakemill.cli.options import print_json
+from lakemill import secrets
+from lakemill.cli import data, erase, infra, inspect, lineage, models, operate, pipeline, plan, recovery, serve, start
+from lakemill.cli.options import opened, print_json
+from lakemill.errors import LakemillError
+from lakemill.pipeline import failures
 from lakemill.progress import console
+from lakemill.startup import collect_less_often
 
 app = typer.Typer(
     help="From a data lake and Kafka to a trained, registered language model. Start with `lakemill demo`.",
@@ -32,6 +35,9 @@ for command in (
     operate.up,
     operate.trigger,
     operate.gc,
+    recovery.verify,
+    recovery.repair,
+    recovery.backup,
     erase.erase,
     plan.plan,
     models.generate,
@@ -69,7 +75,15 @@ class _ConsoleHandler(logging.Handler):
         console.print(f"Warning: {message}" if warning else message, style="yellow" if warning else None)
 
 
+def explain(cause: Exception) -> LakemillError:
+    """Put the error that ended a command in words, naming a damaged file if one may be behind it."""
+    from lakemill.pipeline.verifying import diagnose
+
+    return (diagnose(opened[0], cause) if opened else None) or failures.explain(cause)
+
+
 def main() -> None:
+    collect_less_often()
     handler = _ConsoleHandler()
     for name in ("lakemill", "lakemill_etl", "lakemill_training", "lakemill_serving"):
         logger = logging.getLogger(name)
@@ -80,7 +94,7 @@ def main() -> None:
     try:
         app(prog_name="lakemill")
     except Exception as cause:
-        error = failures.explain(cause)
+        error = explain(cause)
         console.print(f"Error: {error}", style="red")
         if "--json" in sys.argv[1:]:
             print_json({"status": "failed", "error": str(error)})

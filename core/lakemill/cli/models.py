@@ -1,11 +1,10 @@
 """Commands on the registry and its models."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lakemill import extras
 from lakemill.cli.options import (
     DEFAULT_CONFIG,
     ConfigOption,
@@ -19,17 +18,18 @@ from lakemill.cli.options import (
 from lakemill.errors import UsageError
 
 if TYPE_CHECKING:
-    from lakemill.tracking.history import Event
-    from lakemill.tracking.registry import Registry
+    from lakemill.registry.history import ChampionChange
+    from lakemill.registry.registry import Registry, Version
 
 app = typer.Typer(help="List, promote, roll back and export registered models.", no_args_is_help=True)
 
 ReasonOption = Annotated[str, typer.Option(metavar="TEXT", help="Why; kept in the history.")]
+AllowErasedOption = Annotated[bool, typer.Option("--allow-erased", help="Even if the version is marked erased.")]
 VersionArgument = Annotated[str, typer.Argument(metavar="REF", help="A version number or an alias.")]
 
 
 def _registry(config: Path, overrides: list[str] | None) -> "Registry":
-    from lakemill.tracking.registry import Registry
+    from lakemill.registry.registry import Registry
 
     return Registry(open_home(config, overrides))
 
@@ -43,20 +43,7 @@ def list_versions(
 
     versions = _registry(config, overrides).versions()[::-1]
     if as_json:
-        print_json(
-            [
-                {
-                    "version": version.number,
-                    "aliases": version.aliases,
-                    "bits_per_byte": version.bits_per_byte,
-                    "created": version.created.isoformat(timespec="seconds"),
-                    "parent": int(version.tags["parent_version"]) if "parent_version" in version.tags else None,
-                    "verdict": version.tags.get("gate.verdict"),
-                    "mlflow_run_id": version.mlflow_run_id,
-                }
-                for version in versions
-            ]
-        )
+        print_json([_row(version) for version in versions])
     elif not versions:
         print("No versions yet. Train one with: lakemill run")
     else:
@@ -65,22 +52,56 @@ def list_versions(
                 version.number,
                 ", ".join(version.aliases),
                 "" if version.bits_per_byte is None else f"{version.bits_per_byte:.4f}",
-                version.tags.get("parent_version", ""),
+                version.parent or "",
                 f"{version.created:%Y-%m-%d %H:%M}",
+                "yes" if version.erased else "no",
                 version.tags.get("gate.verdict", "") + ", rolled back" * ("rolled_back" in version.tags),
             )
             for version in versions
         )
-        print_table(("version", "aliases", "bits per byte", "parent", "created (UTC)", "gate"), rows)
+        print_table(("version", "aliases", "bits per byte", "parent", "created (UTC)", "erased", "gate"), rows)
+
+
+def _row(version: "Version") -> dict[str, Any]:
+    return {
+        "version": version.number,
+        "aliases": version.aliases,
+        "bits_per_byte": version.bits_per_byte,
+        "created": version.created.isoformat(timespec="seconds"),
+        "parent": version.parent,
+        "verdict": version.tags.get("gate.verdict"),
+        "mlflow_run_id": version.mlflow_run_id,
+        "erased": version.erased,
+    }
+
+
+@app.command()
+def show(
+    ref: VersionArgument = "champion",
+    config: ConfigOption = DEFAULT_CONFIG,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show one version, with the gate's reason and the erasures that affect it."""
+    from lakemill.cli.reports import print_table
+
+    version = _registry(config, overrides).resolve(ref)
+    facts = _row(version) | {"erasures": version.erasures, "reason": version.tags.get("gate.reason")}
+    if as_json:
+        print_json(facts)
+        return
+    facts |= {"aliases": ", ".join(version.aliases), "erasures": ", ".join(version.erasures)}
+    facts["erased"] = "yes: it may recite erased documents" if version.erased else "no"
+    print_table(None, [(name.replace("_", " "), value) for name, value in facts.items() if value])
 
 
 @app.command()
 def history(config: ConfigOption = DEFAULT_CONFIG, overrides: SetOption = None, as_json: JsonOption = False) -> None:
     """Show who changed the champion, when and why."""
     from lakemill.cli.reports import print_table
-    from lakemill.tracking.history import History
+    from lakemill.registry.history import ChampionHistory
 
-    events = History(_registry(config, overrides)).events
+    events = ChampionHistory(_registry(config, overrides)).events
     if as_json:
         print_json([event.model_dump(mode="json") for event in events])
     elif not events:
@@ -94,43 +115,55 @@ def history(config: ConfigOption = DEFAULT_CONFIG, overrides: SetOption = None, 
 def promote(
     ref: VersionArgument,
     reason: ReasonOption = "Promoted by hand.",
+    allow_erased: AllowErasedOption = False,
     config: ConfigOption = DEFAULT_CONFIG,
     overrides: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Make a version the champion, whatever the gate said."""
-    from lakemill.tracking.history import History
+    from lakemill.registry.history import ChampionHistory
 
     registry = _registry(config, overrides)
     version = registry.resolve(ref)
-    with History.locked(registry) as locked:
-        event = locked.events[-1] if locked.champion == version.number else locked.promote(version.number, reason)
-    _print_event(event, as_json)
+    with ChampionHistory.locked(registry) as locked:
+        if locked.champion == version.number:
+            event = locked.events[-1]
+        else:
+            event = locked.promote(version.number, reason, allow_erased=allow_erased)
+    _print_event(event, version, as_json)
 
 
 @app.command()
 def rollback(
     reason: ReasonOption = "Rolled back by hand.",
+    allow_erased: AllowErasedOption = False,
     config: ConfigOption = DEFAULT_CONFIG,
     overrides: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Return to the version that was champion before."""
-    from lakemill.tracking.history import History
+    from lakemill.registry.history import ChampionHistory
 
-    with History.locked(_registry(config, overrides)) as locked:
-        event = locked.rollback(reason)
-    _print_event(event, as_json)
+    registry = _registry(config, overrides)
+    with ChampionHistory.locked(registry) as locked:
+        event = locked.rollback(reason, allow_erased=allow_erased)
+    _print_event(event, registry.resolve(str(event.version)), as_json)
 
 
-def _print_event(event: "Event", as_json: bool) -> None:
+def _print_event(event: "ChampionChange", champion: "Version", as_json: bool) -> None:
     if as_json:
-        print_json({"champion": event.version} | event.model_dump(mode="json"))
+        print_json({"champion": event.version} | event.model_dump(mode="json") | {"erased": champion.erased})
     else:
         print(
             f"Version {event.version} is the champion"
             + (f", after version {event.previous}." if event.previous else ".")
         )
+        _print_mark(champion)
+
+
+def _print_mark(version: "Version") -> None:
+    if version.erased_warning:
+        print(version.erased_warning)
 
 
 @app.command()
@@ -148,9 +181,10 @@ def export(
     version = registry.resolve(ref)
     registry.export(version, folder)
     if as_json:
-        print_json({"version": version.number, "folder": str(folder.absolute())})
+        print_json({"version": version.number, "folder": str(folder.absolute()), "erased": version.erased})
     else:
         print(f"Wrote version {version.number} of {registry.name} to {folder}.")
+        _print_mark(version)
 
 
 def generate(
@@ -164,13 +198,19 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Continue a prompt."""
+    from lakemill.providers.loading import load_serving
+
     with stdout_to_stderr():
-        loading = extras.load("lakemill_serving.loading")
-        loaded = loading.load_model(model, lambda: open_home(config, overrides).config, device=loading.best_device())
-        generation = extras.load("lakemill_serving.lakemill_generation")
-        text = generation.generate(loaded.model, loaded.tokenizer, prompt, max_tokens, temperature, seed)
+        result = load_serving().generate(
+            model,
+            lambda: open_home(config, overrides).config,
+            prompt,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+        )
     if as_json:
-        print_json({"model": loaded.name, "version": loaded.version, "prompt": prompt, "text": text})
+        print_json(result.model_dump())
     else:
         # A model may emit anything, a terminal's escape codes included.
-        print(prompt + "".join(c if c.isprintable() or c in "\n\t" else " " for c in text))
+        print(prompt + "".join(c if c.isprintable() or c in "\n\t" else " " for c in result.text))

@@ -21,9 +21,9 @@ from lakemill.errors import UsageError
 from lakemill.progress import console
 
 if TYPE_CHECKING:
-    from lakemill.home import Home
-    from lakemill.orchestration.airflow_api import Login
-    from lakemill.orchestration.local_stack import Addresses
+    from lakemill.orchestration.airflow.rest import Login
+    from lakemill.orchestration.local.stack import Addresses
+    from lakemill.storage.home import Home
 
 PortOption = Annotated[int, typer.Option(min=1, max=65535, metavar="N")]
 Started = tuple[dict[str, Any], Callable[[], bool]]  # what to print, and a wait that says whether the run succeeded
@@ -39,7 +39,7 @@ def up(
     """Run Airflow and the MLflow UI on loopback, until Ctrl-C."""
     import signal
 
-    from lakemill.orchestration.local_stack import serve
+    from lakemill.orchestration.local.stack import serve
 
     def announce(addresses: "Addresses") -> None:
         login = addresses.airflow
@@ -73,7 +73,7 @@ def trigger(
 ) -> None:
     """Start a run of NAME_retrain through Airflow's REST API. --set fills in the trigger form."""
     from lakemill.cli.reports import print_closing_summary
-    from lakemill.runs import Run
+    from lakemill.pipeline.runs import Run
 
     home = open_home(config, overrides)
     value, succeeds = (_start_execution if aws else _start_dag_run)(home, overrides or [], force)
@@ -99,7 +99,7 @@ def trigger(
 
 
 def _start_dag_run(home: "Home", overrides: list[str], force: str | None) -> Started:
-    from lakemill.orchestration.airflow_api import AirflowApi
+    from lakemill.orchestration.airflow.rest import AirflowApi
 
     conf = _form_values(home, overrides, force)
     api, dag_id = AirflowApi(_login(home)), f"{home.config.name}_retrain"
@@ -121,7 +121,7 @@ def _start_execution(home: "Home", overrides: list[str], force: str | None) -> S
 
 
 def _form_values(home: "Home", overrides: list[str], force: str | None) -> dict[str, Any]:
-    from lakemill.orchestration.trigger_form import FORCE, prepare_arguments
+    from lakemill.orchestration.airflow.trigger_form import FORCE, prepare_arguments
 
     keys = [override.partition("=")[0] for override in overrides]
     # These say which Airflow and which pipeline, and so stay here.
@@ -132,8 +132,8 @@ def _form_values(home: "Home", overrides: list[str], force: str | None) -> dict[
 
 
 def _login(home: "Home") -> "Login":
-    from lakemill.orchestration.airflow_api import Login
-    from lakemill.orchestration.local_stack import local_login
+    from lakemill.orchestration.airflow.rest import Login
+    from lakemill.orchestration.local.stack import local_login
 
     remote = home.config.airflow
     if remote.url:
@@ -154,17 +154,20 @@ def gc(
     """Free the checkpoints, shards and snapshots that no kept model or live run needs."""
     from rich.filesize import decimal
 
-    from lakemill.collection import collect
+    from lakemill.pipeline.garbage import collect
 
     with stdout_to_stderr():
         freed = collect(open_home(config, overrides), dry_run)
-    sizes = {"shards": freed.shards, "training": freed.training, "tables": freed.tables, "runs": freed.runs}
+    sizes = freed.bytes_by_kind
     if as_json:
         totals = {"dry_run": dry_run, "freed_bytes": sum(sizes.values()), "by_kind": sizes}
-        print_json(totals | {"kept_versions": freed.kept_versions, "busy_stages": freed.busy_stages})
+        spared = {"kept_versions": freed.kept_versions, "busy_stages": freed.busy_stages}
+        print_json(totals | spared | {"merged_files": freed.merged_files})
         return
     parts = ", ".join(f"{name} {decimal(size)}" for name, size in sizes.items())
     print(f"{'Would free' if dry_run else 'Freed'} {decimal(sum(sizes.values()))}: {parts}.")
+    if freed.merged_files:
+        print(f"Merged {freed.merged_files:,} small files of the tables.")
     if freed.kept_versions:
         print(f"Kept whole: version {', '.join(map(str, freed.kept_versions))}. Older versions still load from MLflow.")
     if freed.busy_stages:

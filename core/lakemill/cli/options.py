@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from lakemill.home import Home
+    from lakemill.storage.home import Home
 
 DEFAULT_CONFIG = Path("lakemill.yaml")
+opened: list["Home"] = []  # the command's home, once it has one, where an unforeseen error may have its cause
 
 ConfigOption = Annotated[
     Path, typer.Option("--config", "-c", metavar="FILE", help="The pipeline's config: a path or an s3:// URI.")
@@ -29,10 +30,11 @@ ModelOption = Annotated[
 
 
 def open_home(config: Path, overrides: list[str] | None, *, create: bool = False) -> "Home":
-    from lakemill.config.loading import load_config
-    from lakemill.home import Home
+    from lakemill.pipeline.config_file import load_config
+    from lakemill.storage.home import Home
 
-    return Home.open(load_config(config, overrides or ()), create=create)
+    opened[:] = [Home.open(load_config(config, overrides or ()), create=create)]
+    return opened[0]
 
 
 def print_json(value: Any) -> None:

@@ -15,11 +15,11 @@ from lakemill.cli.options import (
     stdout_to_stderr,
 )
 from lakemill.errors import LakemillError, UsageError
-from lakemill.graph import stage_named
+from lakemill.pipeline.graph import stage_named
 from lakemill.progress import console
 
 if TYPE_CHECKING:
-    from lakemill.runs import RunResult
+    from lakemill.pipeline.runs import RunResult
 
 UntilOption = Annotated[str | None, typer.Option(metavar="STAGE", help="End the run with this stage.")]
 ForceOption = Annotated[list[str] | None, typer.Option(metavar="STAGE", help="Ignore this stage's cache. Repeatable.")]
@@ -46,11 +46,11 @@ def run(
 def run_pipeline(
     config: Path, overrides: list[str] | None, until: str | None, force: list[str] | None, as_json: bool
 ) -> "RunResult":
-    """Ends the command if the run fails."""
-    from lakemill.config.loading import load_config
-    from lakemill.engine import begin_run
-    from lakemill.runner import run_stages
-    from lakemill.runs import new_run_id
+    """Run the graph here and return the result, or end the command if the run fails."""
+    from lakemill.pipeline.config_file import load_config
+    from lakemill.pipeline.engine import begin_run
+    from lakemill.pipeline.runner import run_stages
+    from lakemill.pipeline.runs import new_run_id
 
     with stdout_to_stderr():
         result, error = run_stages(begin_run(load_config(config, overrides or ()), new_run_id(), until, force or ()))
@@ -73,15 +73,15 @@ def stage(
     as_json: JsonOption = False,
 ) -> None:
     """Run one stage of a run, as an orchestrator does."""
-    from lakemill.config.loading import load_config
-    from lakemill.engine import begin_run, rejoin_run, run_stage
-    from lakemill.runs import StageResult
+    from lakemill.pipeline.config_file import load_config
+    from lakemill.pipeline.engine import begin_run, rejoin_run, run_stage
+    from lakemill.pipeline.runs import StageResult
 
     chosen, settings = stage_named(name), load_config(config, overrides or ())
-    if chosen.after and (until or force):
+    if not chosen.begins_run and (until or force):
         raise UsageError("--until and --force are settled when a run begins. Give them to the stage `prepare`.")
     with stdout_to_stderr():
-        current = rejoin_run(settings, run_id) if chosen.after else begin_run(settings, run_id, until, force or ())
+        current = begin_run(settings, run_id, until, force or ()) if chosen.begins_run else rejoin_run(settings, run_id)
         record = run_stage(current, chosen)
     if as_json:
         print_json({"run_id": run_id, "stage": name} | StageResult.of(record).model_dump(mode="json"))
@@ -94,9 +94,9 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Show recent runs and Kafka lag, or one run's stages."""
-    from lakemill import extras
     from lakemill.cli.reports import print_run, print_runs
-    from lakemill.runs import Run
+    from lakemill.pipeline.runs import Run
+    from lakemill.providers.loading import load_etl
 
     home = open_home(config, overrides)
     if run_id is not None:
@@ -107,7 +107,7 @@ def status(
     lag: dict[str, int] = {}
     if any(source.kafka for source in home.config.sources):
         try:
-            lag = extras.load("lakemill_etl.health").lag(home)
+            lag = load_etl().kafka_lag(home)
         except LakemillError as error:
             console.print(f"Warning: Kafka lag is unknown. {error}", style="yellow")
     if as_json:

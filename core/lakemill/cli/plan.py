@@ -1,14 +1,16 @@
-"""`lakemill plan`."""
+"""`lakemill plan`: each rank's memory and traffic, and the layouts that fit."""
 
 import math
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lakemill import extras
 from lakemill.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, SetOption, print_json, stdout_to_stderr
 from lakemill.cli.reports import print_table
 from lakemill.errors import UsageError
+
+if TYPE_CHECKING:
+    from lakemill.providers.training import LayoutSettings, MemoryPlan
 
 _AXES = ("tensor", "context", "data", "pipeline")
 
@@ -23,82 +25,80 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show each rank's memory and traffic in training. It needs no data and no GPU."""
-    from lakemill.config.loading import load_config
+    from lakemill.pipeline.config_file import load_config
+    from lakemill.providers.loading import load_training
 
     if gpu_memory is not None and not 0 < gpu_memory < math.inf:
         raise UsageError(f"--gpu-memory is {gpu_memory:g}. Give each GPU's memory in GiB, such as 80.")
     loaded = load_config(config, overrides or ())
     with stdout_to_stderr():
-        report = extras.load("lakemill_training.planner.report").make_report(loaded, gpus, gpu_memory)
+        report = load_training().plan(loaded, gpus, gpu_memory)
     if as_json:
-        print_json(report)
+        print_json(report.model_dump(mode="json", exclude_unset=True))
         return
     _print_configured(report, gpus)
-    if "layouts" in report:
-        _print_search(report, gpus or len(report["ranks"]))
+    if report.layouts is not None:
+        _print_search(report, gpus or len(report.ranks))
 
 
 def _size(gib: float) -> str:
     return f"{gib:,.1f} GiB" if gib >= 1 else f"{gib * 1024:,.1f} MiB"
 
 
-def _print_configured(report: dict[str, Any], gpus: int | None) -> None:
-    ranks, stages = report["ranks"], report["stages"]
-    unit = "GPU" if report["device"] == "cuda" else "CPU rank"
-    print(
-        f"{report['parameters']:,} parameters in {report['precision']} on {len(ranks)} {unit}{'s' * (len(ranks) > 1)}\n"
-    )
-    titles = [f"stage {stage['stage']} ({stage['layers']} layers)" for stage in stages]
-    rows = [(part, *(_size(stage["memory_gib"][part]) for stage in stages)) for part in stages[0]["memory_gib"]]
-    for group in dict.fromkeys(group for stage in stages for group in stage["sent_gib_per_step"]):
-        rows.append((f"sent a step: {group}", *(_size(stage["sent_gib_per_step"].get(group, 0)) for stage in stages)))
+def _print_configured(report: "MemoryPlan", gpus: int | None) -> None:
+    ranks, stages = report.ranks, report.stages
+    unit = "GPU" if report.device == "cuda" else "CPU rank"
+    print(f"{report.parameters:,} parameters in {report.precision} on {len(ranks)} {unit}{'s' * (len(ranks) > 1)}\n")
+    titles = [f"stage {stage.stage} ({stage.layers} layers)" for stage in stages]
+    memory = [stage.memory_gib.model_dump() for stage in stages]
+    rows = [(part, *(_size(sizes[part]) for sizes in memory)) for part in memory[0]]
+    for group in dict.fromkeys(group for stage in stages for group in stage.sent_gib_per_step):
+        rows.append((f"sent a step: {group}", *(_size(stage.sent_gib_per_step.get(group, 0)) for stage in stages)))
     print_table(("on each rank of", *titles), rows)
 
     print()
     nodes: dict[int, list[dict[str, int]]] = {}
-    for seat in ranks:
-        nodes.setdefault(seat["node"], []).append(seat)
+    for place in ranks:
+        nodes.setdefault(place.node, []).append(place.model_dump())
     places = (
-        (node, *(_span([seat[key] for seat in seats]) for key in ("rank", *_AXES))) for node, seats in nodes.items()
+        (node, *(_range([place[key] for place in here]) for key in ("rank", *_AXES))) for node, here in nodes.items()
     )
     print_table(("node", "ranks", *_AXES), places)
 
-    verdict = "It fits" if report["fits"] else "It does not fit"
+    verdict = "It fits" if report.fits else "It does not fit"
     needs = f"the layout has {len(ranks)} ranks for {gpus} GPU(s), and " if gpus and len(ranks) > gpus else ""
     print(
-        f"\n{verdict}: {needs}a rank needs {_size(report['peak_gib_per_rank'])} and can use "
-        f"{_size(report['usable_gib_per_rank'])} of {_size(report['memory_gib_per_rank'])} ({report['memory_source']})."
+        f"\n{verdict}: {needs}a rank needs {_size(report.peak_gib_per_rank)} and can use "
+        f"{_size(report.usable_gib_per_rank)} of {_size(report.memory_gib_per_rank)} ({report.memory_source})."
     )
 
 
-def _span(numbers: list[int]) -> str:
+def _range(numbers: list[int]) -> str:
     distinct = sorted(set(numbers))
     if distinct[-1] - distinct[0] == len(distinct) - 1 > 0:
         return f"{distinct[0]}-{distinct[-1]}"
     return ",".join(map(str, distinct))
 
 
-def _flags(settings: dict[str, Any]) -> str:
+def _flags(settings: "LayoutSettings") -> str:
     return " ".join(f"--set {key}={str(value).lower()}" for key, value in settings.items())
 
 
-def _print_search(report: dict[str, Any], gpus: int) -> None:
-    if layouts := report["layouts"]:
+def _print_search(report: "MemoryPlan", gpus: int) -> None:
+    if layouts := report.layouts:
         print(f"\nLayouts of {gpus} GPU(s) that fit, fastest first (~ marks an estimate):")
         rows = (
             (
-                *(str(value).lower() for value in each["settings"].values()),
-                f"{'' if each['traced'] else '~'}{_size(each['peak_gib_per_rank'])}",
-                f"~{each['relative_time']:.2f}",
+                *(str(value).lower() for value in each.settings.values()),
+                f"{'' if each.traced else '~'}{_size(each.peak_gib_per_rank)}",
+                f"~{each.relative_time:.2f}",
             )
             for each in layouts
         )
-        print_table((*(key.partition(".")[2] for key in layouts[0]["settings"]), "peak", "time"), rows)
-        print(f"\nTo use the first:\n  {_flags(layouts[0]['settings'])}")
+        print_table((*(key.partition(".")[2] for key in layouts[0].settings), "peak", "time"), rows)
+        print(f"\nTo use the first:\n  {_flags(layouts[0].settings)}")
     else:
         print(f"\nNo layout of {gpus} GPU(s) fits. Use more GPUs, a shorter train.seq_len or a smaller model.")
-    if longest := report["longest_sequence"]:
-        print(
-            f"\nThe longest sequence is {longest['seq_len']:,} tokens, at {_size(longest['peak_gib_per_rank'])} a rank:"
-        )
-        print(f"  --set train.seq_len={longest['seq_len']} {_flags(longest['settings'])}")
+    if longest := report.longest_sequence:
+        print(f"\nThe longest sequence is {longest.seq_len:,} tokens, at {_size(longest.peak_gib_per_rank)} a rank:")
+        print(f"  --set train.seq_len={longest.seq_len} {_flags(longest.settings)}")

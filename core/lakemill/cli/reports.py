@@ -10,9 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from lakemill.cli.options import DEFAULT_CONFIG
+from lakemill.pipeline.graph import UPKEEP_HEADING
 
 if TYPE_CHECKING:
-    from lakemill.runs import RunResult
+    from lakemill.pipeline.runs import RunResult
 
 _COLOURS = {"succeeded": "green", "ran": "green", "ok": "green", "failed": "red", "running": "cyan"}
 
@@ -52,7 +53,7 @@ def print_runs(results: Sequence["RunResult"], lag: Mapping[str, int]) -> None:
 
 
 def _gist(result: "RunResult") -> str:
-    """What the last stage that had something to do, or a reason not to, said."""
+    """Sum a run up in the words of its last stage that had something to do, or a reason not to."""
     for name, stage in reversed(result.stages.items()):
         if stage.status == "running":
             return name
@@ -85,9 +86,13 @@ def _facts(result: "RunResult") -> dict[str, str]:
         facts["documents"] = f"{curate['kept']:,} kept of {curate['input']:,}"
     if rejected := sum(outputs[name].get("rejected", 0) for name in ("ingest_lake", "ingest_stream")):
         facts["rejected"] = f"{rejected:,} rows; `lakemill data dump rejects` lists them"
+    if warnings := outputs["ingest_stream"].get("warnings"):
+        facts["warning"] = " ".join(warnings)
     if shards := outputs["tokenize"].get("shards"):
         tokens = [sum(s["tokens"] for s in shards if s["split"] == split) for split in ("train", "validation")]
         facts["tokens"] = f"{tokens[0]:,} for training, {tokens[1]:,} held out"
+    if recovery := outputs["prepare"].get("recovery"):
+        facts["recovery"] = recovery
     if "loss" in (train := outputs["train"]):
         facts["loss"] = f"{train['loss']:.3f} after {train['steps']:,} steps"
     elif train:
@@ -98,4 +103,6 @@ def _facts(result: "RunResult") -> dict[str, str]:
         facts["version"] = f"{register['version']} of {register['model']}, in {register['tracking_uri']}"
     if champion := outputs["promote"].get("champion"):
         facts["champion"] = f"version {champion}. {result.stages['promote'].summary}"
+    if upkeep := result.stages["prepare"].summary.partition(UPKEEP_HEADING)[2]:
+        facts["upkeep"] = upkeep
     return facts

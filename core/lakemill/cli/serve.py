@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from lakemill import extras
 from lakemill.cli.options import DEFAULT_CONFIG, ConfigOption, ModelOption, SetOption, open_home
 from lakemill.errors import UsageError
 
@@ -19,6 +18,8 @@ def serve(
     overrides: SetOption = None,
 ) -> None:
     """Serve a model through OpenAI's completions API. An alias is followed as it moves."""
+    from lakemill.providers.loading import load_serving
+
     for override in overrides or ():
         for key, variable in _SECRETS.items():
             if override.startswith(("serve", "sync")) and key in override.replace("_tokens", ""):
@@ -26,4 +27,4 @@ def serve(
     registered = model in ("champion", "challenger") or model.isdecimal()
     wanted = registered or overrides or config != DEFAULT_CONFIG or config.exists()
     loaded = open_home(config, overrides).config if wanted else None
-    extras.load("lakemill_serving.server.running").serve(model, loaded, host, port)
+    load_serving().serve(model, loaded, host, port)

@@ -16,7 +16,7 @@ def init(
     """Write a short, commented lakemill.yaml."""
     import shlex
 
-    from lakemill.starter import write_starter_config
+    from lakemill.cli.starter import write_starter_config
 
     file = write_starter_config(folder, lake)
     if as_json:
@@ -32,10 +32,10 @@ def demo(
     as_json: JsonOption = False,
 ) -> None:
     """Train and register a small model on Python's own documentation."""
+    from lakemill.cli.demo import PROMPT, write_demo
     from lakemill.cli.models import generate
     from lakemill.cli.pipeline import run_pipeline
     from lakemill.cli.reports import print_closing_summary
-    from lakemill.demo import PROMPT, write_demo
 
     config = write_demo(folder)
     result = run_pipeline(config, overrides, None, None, as_json)
@@ -51,8 +51,8 @@ def doctor(config: ConfigOption = DEFAULT_CONFIG, overrides: SetOption = None, a
     """Check Java, extras, storage, the catalog, brokers, MLflow and GPUs."""
     from dataclasses import asdict
 
+    from lakemill.cli.doctor import examine
     from lakemill.cli.reports import print_table
-    from lakemill.doctor import examine
 
     with stdout_to_stderr():
         findings = examine(None if config == DEFAULT_CONFIG and not config.exists() else config, overrides or [])

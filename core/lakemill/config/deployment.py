@@ -37,23 +37,40 @@ _ObjectName = Annotated[str, _like(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "the
 
 class Cluster(Section):
     image: _Image | None = None
+    """The [container image](docker.md#the-image). AWS and Kubernetes both require it."""
     nodes: Count = 1
+    """The number of training nodes, which must divide the ranks. A node asks for a GPU for each of its ranks, unless
+    `train.device` is `cpu`."""
     cpus: Count = 4
+    """The CPUs of each node, and of the CronJob's pod."""
     memory_gib: Count = 14
+    """The memory of each node, and of the CronJob's pod."""
     start_minutes: Positive = 60.0
+    """How long to wait for nodes to be scheduled, and how long each node waits for the others to stage their shards."""
 
 
 class Aws(Section):
     secrets: dict[_Variable, _SecretArn] = {}
+    """Maps an environment variable to the ARN of a whole Secrets Manager secret or of an SSM parameter. See
+    [Secrets](aws.md#secrets)."""
     email: Annotated[str, _like(r"[^@\s]+@[^@\s]+", "an email address")] | None = None
+    """An address that is told of failed runs."""
     vpc: Annotated[str, _like(r"vpc-[0-9a-f]+", "a VPC's id, such as vpc-0a1b2c3d")] | None = None
+    """The id of your own VPC, together with `subnets`. Without both, the stack makes a VPC."""
     subnets: list[Annotated[str, _like(r"subnet-[0-9a-f]+", "a subnet's id, such as subnet-0a1b2c3d")]] = []
+    """The ids of private subnets of `vpc`."""
     cpu_instances: _InstanceTypes = ["m6i", "r6i"]
+    """The instance families or types of the CPU queue. They must match the image's architecture."""
     gpu_instances: _InstanceTypes = ["g5"]
+    """The instance families or types of the GPU queue. They must match the image's architecture."""
     max_cpus: Count = 256
+    """The most vCPUs in each queue."""
     disk_gib: Annotated[Count, Field(ge=50, le=16384)] = 200
+    """The size of each instance's encrypted disk. It holds the image, Spark's shuffles, the shards and a checkpoint."""
     spark_cpus: Count = 8
+    """The vCPUs of a Spark job."""
     spark_memory_gib: Count = 28
+    """The memory of a Spark job. Ask for a little less than an instance has, since ECS keeps some."""
 
     @model_validator(mode="after")
     def _names_a_whole_network(self) -> Self:
@@ -64,8 +81,13 @@ class Aws(Section):
 
 class Kubernetes(Section):
     context: str | None = None
+    """The kubeconfig's context. By default, the current one."""
     namespace: _Label = "lakemill"
+    """The namespace of everything that lakemill creates: up to 63 lower-case letters, digits and `-`."""
     # Not "secret": a key of that name would have the Secret's name masked in every message.
     env_from: _ObjectName | None = None
+    """The name of a Secret whose variables every pod gets."""
     node_selector: Properties = {}
+    """The `nodeSelector` of pods that train."""
     tolerations: list[dict[str, Any]] = []
+    """The `tolerations` of pods that train, as in a pod's spec."""

@@ -1,92 +1,49 @@
-"""Reading a config file: YAML, then overrides, then `${VAR}`, then validation."""
+"""From a config file's bytes to a config: YAML, then overrides, then `${VAR}`, then validation."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from lakemill import secrets
+from lakemill.config.bounded_yaml import parse_yaml, plain_copy
 from lakemill.config.messages import explain
 from lakemill.config.pipeline import Config
 from lakemill.errors import UsageError
-from lakemill.storage import Location, locate
 
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+Overrides = Mapping[str, Any] | Iterable[str]  # dotted keys with their values, or `dotted.key=YAML` strings
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, where YAML would let the second silently win."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f'"{key.value}" is set twice', problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def load_config(
-    path: str | os.PathLike[str] = "lakemill.yaml", overrides: Mapping[str, Any] | Iterable[str] = ()
-) -> Config:
-    """Read and validate a config. `overrides` maps dotted keys to values, or lists `dotted.key=YAML` strings."""
-    file = locate_config(path)
-    return validate(expand(read_values(file, overrides), ""), file)
-
-
-def locate_config(path: str | os.PathLike[str]) -> Path | Location:
-    """A config may lie in S3. On the command line its URI has been through Path, which drops a slash."""
-    uri = re.fullmatch(r"s3://?([^/].*)", os.fspath(path))
-    return locate(f"s3://{uri[1]}") if uri else Path(path).absolute()
-
-
-def validate(values: dict[str, Any], file: Path | Location) -> Config:
+def validate(values: dict[str, Any], origin: str, folder: Path | str, stages: Sequence[str]) -> Config:
+    """Check expanded values. Relative paths resolve against `folder`, and `stages` are the names that keys may use."""
     secrets.remember(values)
-    folder = file.parent if isinstance(file, Path) else file.uri.rpartition("/")[0]
     try:
-        return Config.model_validate(values, context={"folder": folder})
+        return Config.model_validate(values, context={"folder": folder, "stages": stages})
     except ValidationError as error:
-        raise UsageError(secrets.scrub(f"{file}: {explain(error)}")) from None
+        raise UsageError(secrets.scrub(f"{origin}: {explain(error)}")) from None
 
 
-def read_values(file: Path | Location, overrides: Mapping[str, Any] | Iterable[str] = ()) -> dict[str, Any]:
-    """The file's mapping with the overrides, and with `${VAR}` unexpanded."""
-    try:
-        values = _parse(file.read_bytes(), str(file))
-    except FileNotFoundError:
-        raise UsageError(f"{file} does not exist. Name a config with -c, or write one with: lakemill init .") from None
-    except OSError as error:
-        raise UsageError(f"Cannot read the config {file}: {error.strerror}. Name a YAML file with -c.") from None
+def parse(text: bytes, origin: str, overrides: Overrides = ()) -> dict[str, Any]:
+    """Return a config file's mapping with the overrides applied, and with `${VAR}` unexpanded."""
+    values = plain_copy(parse_yaml(text, origin), origin)  # or an override would change every use of an alias
     if not isinstance(values, dict):
-        raise UsageError(f"{file} should be a YAML mapping with at least name and sources. `lakemill init` writes one.")
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
-        _assign(values, key, value)
-    return values
-
-
-def _parse(text: str | bytes, origin: str) -> Any:
-    # The parser's own message quotes the line, which may hold a password.
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{origin}{line}: {error.problem}. Correct the YAML there.") from None
-    except (yaml.YAMLError, ValueError):
         raise UsageError(
-            f"{origin} is not YAML text. Save it as UTF-8, and quote values that look like dates."
-        ) from None
+            f"{origin} should be a YAML mapping with at least name and sources. `lakemill init` writes one."
+        )
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
+        _assign(values, key, plain_copy(value, f"--set {key[:100]}"))
+    return plain_copy(values, f"{origin}, with its overrides")
 
 
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, value = override.partition("=")
     if not key or not equals:
         raise UsageError(f'--set takes dotted.key=VALUE, such as train.lr=0.001, and got "{override}".')
-    return key, _parse(value, f"--set {key}")
+    return key, parse_yaml(value, f"--set {key[:100]}")
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
@@ -111,6 +68,8 @@ def _slot(node: Any, part: str, key: str) -> str | int:
 
 
 def expand(value: Any, key: str) -> Any:
+    """Replace each `${VAR}` in a value from the environment. `key` names the value in errors."""
+
     def lookup(match: re.Match[str]) -> str:
         escaped, name = match.groups()
         if escaped:

@@ -10,14 +10,23 @@ from pydantic_core import ErrorDetails
 from lakemill import secrets
 from lakemill.config.pipeline import Config
 
+_MOST_LISTED, _LONGEST_QUOTED = 20, 200
+
 
 def explain(error: ValidationError) -> str:
     sentences: dict[str, str] = {}
     for problem in error.errors():
         key, section = _locate(problem["loc"])
-        sentences.setdefault(key, _sentence(key, section, problem))  # a union reports once for each of its arms
-    lines = list(sentences.values())
-    return lines[0] if len(lines) == 1 else f"{len(lines)} problems\n" + "\n".join(f"  {line}" for line in lines)
+        if key not in sentences:  # a union reports once for each of its arms
+            sentences[key] = _sentence(_short(key), section, problem) if len(sentences) < _MOST_LISTED else ""
+    lines = [line for line in sentences.values() if line]
+    heading = f"{len(sentences):,} problems" + (f", of which the first {len(lines)}" * (len(lines) < len(sentences)))
+    return lines[0] if len(lines) == 1 else "\n  ".join([heading, *lines])
+
+
+def _short(text: str) -> str:
+    text = secrets.scrub(text)  # first, since half a secret would not be recognised
+    return text if len(text) <= _LONGEST_QUOTED else f"{text[:_LONGEST_QUOTED]}..."
 
 
 def _sentence(key: str, section: type[BaseModel], problem: ErrorDetails) -> str:
@@ -31,7 +40,7 @@ def _sentence(key: str, section: type[BaseModel], problem: ErrorDetails) -> str:
     value = problem["input"]
     if isinstance(value, dict | list) or secrets.is_secret_key(key.rpartition(".")[2]):
         return f"{key} {message}.".lstrip()
-    return f"{key} is {value!r}, but {message}."
+    return f"{key} is {_short(repr(value))}, but {message}."
 
 
 def _suggestion(key: str, section: type[BaseModel]) -> str:

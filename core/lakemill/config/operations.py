@@ -6,7 +6,6 @@ from croniter import croniter
 from pydantic import AfterValidator, Field, ValidationInfo
 
 from lakemill.config.section import Count, Positive, Section, Share, Whole, beside_config
-from lakemill.graph import STAGES
 
 ON_NEW_DATA = "on_new_data"
 
@@ -39,9 +38,9 @@ def _tracking_uri(value: str, info: ValidationInfo) -> str:
     return value
 
 
-def _stage_name(value: str) -> str:
-    names = [stage.name for stage in STAGES]
-    if value not in names:
+def _stage_name(value: str, info: ValidationInfo) -> str:
+    names = (info.context or {}).get("stages")  # absent for a config that a run pinned, which was checked then
+    if names is not None and value not in names:
         raise ValueError(f"should be one of the stages: {', '.join(names)}")
     return value
 
@@ -51,42 +50,71 @@ WebAddress = Annotated[str, AfterValidator(_web_address)]
 
 class Retrain(Section):
     schedule: Annotated[str, AfterValidator(_schedule)] | None = None
+    """When to retrain: a cron expression in UTC, or `on_new_data` to follow the ingest DAG's asset. Without one, runs
+    start only by hand."""
     ingest_schedule: Annotated[str, AfterValidator(_cron)] | None = "*/15 * * * *"
+    """When Airflow's ingest DAG runs: a cron expression in UTC. `null` turns it off."""
     mode: Literal["scratch", "continue"] = "scratch"
+    """Start from fresh weights or `model.from` (`scratch`), or from the champion (`continue`)."""
     replay: Annotated[Share, Field(lt=1)] = 0.3
+    """The share of a continued run's samples that comes from documents in the champion's dataset."""
     min_new_documents: Whole = 1
+    """With fewer new curated documents since the champion, a run does not train. 0 makes every `continue` run train."""
     allow_erased_parent: bool = False
+    """Continue from a champion that has read [erased](erasure.md) documents, and let the gate promote the result over
+    it. Otherwise such a run starts from a clean ancestor, or afresh."""
 
 
 class Evaluate(Section):
     max_megabytes_per_source: Positive = 2.0
+    """How much of each source's held-out text is scored."""
     prompts: list[str] = ["The", "In the", "This is"]
+    """The prompts of the model card's samples."""
     head_scores: bool = False
+    """Also score every attention head, and [log the scores](inspect.md#comparing-versions-in-mlflow) to the MLflow
+    run."""
 
 
 class Gate(Section):
     max_source_regression: Annotated[float, Field(ge=0)] = 0.02
+    """How far above the champion's the bits per byte may be on any source, on old data or on new data. 0.02 is 2%."""
     confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
+    """The one-sided confidence with which the overall gain must be above zero."""
 
 
 class Mlflow(Section):
     tracking_uri: Annotated[str, AfterValidator(_tracking_uri)] | None = None
+    """A server or a database; by default SQLite under `home`. A server stores the artifacts, and with a database they
+    go under `home`. `MLFLOW_TRACKING_URI` is not read unless you write `${MLFLOW_TRACKING_URI}` here."""
     ui_url: WebAddress | None = None
+    """The URL at which browsers reach MLflow, for Airflow's link. By default, the server's address."""
 
 
 class Airflow(Section):
     url: WebAddress | None = None
+    """The URL of a remote Airflow, for `trigger`. By default, that of `lakemill up`."""
     username: str | None = None
+    """The login at `url`."""
     password: str | None = None
+    """The password of that login."""
     failure_webhook: WebAddress | None = None
+    """A URL that gets a POST when a task has failed for good."""
     timeout_hours: dict[Annotated[str, AfterValidator(_stage_name)], Positive] = {}
+    """Timeouts by stage, such as `{train: 720}`, in place of [the usual ones](operations.md#the-dags)."""
 
 
 class Keep(Section):
     versions: Count = 3
+    """How many of the newest versions are kept whole."""
     runs: Count = 200
+    """How many of the newest run records are kept."""
+    auto_gc: bool = False
+    """Have runs do all that `gc` does, after each new result and once a day. Without it they only
+    [tidy up](operations.md#upkeep), and free no checkpoint, export or shard. `lakemill init` turns it on."""
 
 
 class S3(Section):
     endpoint_url: WebAddress | None = None
+    """The URL of a store other than AWS's, such as MinIO."""
     region: str | None = None
+    """The AWS region, also for Glue and the AWS stack. By default, boto3's."""

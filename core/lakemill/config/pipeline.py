@@ -16,28 +16,56 @@ from lakemill.config.training import Model, Parallel, Train
 
 class Config(Section):
     name: Name
+    """Names the DAGs, the catalog namespace, the MLflow experiment and the registered model. Up to 64 letters, digits,
+    `_` and `-`, starting with a letter or a digit."""
     home: Place = ".lakemill"
+    """Where [everything is stored](architecture.md#what-is-stored): a folder, or `s3://bucket/prefix`."""
     sources: list[Source] = Field(min_length=1)
+    """Where documents come from. Each source has exactly one of `path`, `kafka`, `iceberg` and `indexed`. See
+    [Ingesting files](ingestion.md)."""
     ingest: Ingest = Ingest()
+    """The limits on what is ingested, and how often a topic's rows are committed. See
+    [Rejects](ingestion.md#rejects)."""
     curate: Curate = Curate()
+    """Filters, deduplication, decontamination, redaction and the held-out split. See [Curation](curation.md)."""
     tokenizer: Tokenizer = Tokenizer()
+    """The tokenizer to fit or to use. See [The tokenizer](curation.md#the-tokenizer)."""
     model: Model = Model()
+    """The shape of a new model, or a pretrained one to start from. See [Training](training.md)."""
     train: Train = Train()
+    """The optimizer, the batch, checkpoints and devices. [Some keys](training.md#what-starts-a-new-run) change the
+    model, and the others only how it is computed."""
     parallel: Parallel = Parallel()
+    """The [layout of ranks](training.md#parallel-layouts). A run has `tensor × context × data × pipeline` of them."""
     evaluate: Evaluate = Evaluate()
+    """How a trained model is [scored](registry.md#scoring)."""
     retrain: Retrain = Retrain()
+    """When and how models are [retrained](operations.md#retraining)."""
     gate: Gate = Gate()
+    """What a version must show to become the champion. See [The gate](registry.md#the-gate)."""
     keep: Keep = Keep()
+    """What [`gc`](operations.md#freeing-storage) keeps."""
     catalog: Catalog = Catalog()
+    """The Iceberg [catalog](storage.md#catalogs) that holds the tables."""
     spark: Spark = Spark()
+    """Where [Spark](storage.md#spark) runs."""
     s3: S3 = S3()
+    """How [S3](storage.md#s3) is reached. Credentials come from boto3's usual places."""
     mlflow: Mlflow = Mlflow()
+    """The MLflow that holds runs and the [registry](registry.md)."""
     airflow: Airflow = Airflow()
+    """A remote Airflow, and the [DAGs'](operations.md#the-dags) timeouts and alerts."""
     serve: Serve = Serve()
+    """The limits of the [HTTP server](serving.md). A key that is left unset is read from `LAKEMILL_SERVE_<KEY>`."""
     sync: Sync = Sync()
+    """[Pushing weights](serving.md#weight-sync) from a training run to a server. None of these keys makes a run
+    retrain."""
     cluster: Cluster = Cluster()
+    """The image and the training nodes, on [AWS](aws.md) and [Kubernetes](kubernetes.md)."""
     aws: Aws = Aws()
+    """The [AWS](aws.md) stack."""
     kubernetes: Kubernetes = Kubernetes()
+    """The [Kubernetes](kubernetes.md) cluster."""
 
     @field_validator("sources")
     @classmethod
@@ -48,11 +76,11 @@ class Config(Section):
         return sources
 
     def recipe(self) -> dict[str, Any]:
-        """The settings that change the trained model, whatever the data."""
+        """The settings that change the trained model, whatever the data. Newer keys at their defaults are absent."""
         return {
             "weights": {source.name: source.weight for source in self.sources},
-            "curate": self.curate.plain(),
-            "tokenizer": self.tokenizer.plain(),
-            "model": self.model.plain(),
+            "curate": self.curate.hashed(),
+            "tokenizer": self.tokenizer.hashed(),
+            "model": self.model.hashed(),
             "train": self.train.recipe(),
         }

@@ -8,13 +8,31 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
+from lakemill.config.hashed_keys import ALWAYS_HASHED
+
 
 class Section(BaseModel):
+    """A group of keys. The docstring below each field is its entry in docs/configuration.md: run `make docs`."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
 
     def plain(self, *, exclude: set[str] | None = None) -> dict[str, Any]:
         """This section as JSON values, under the keys that users write."""
         return self.model_dump(mode="json", by_alias=True, exclude=exclude)
+
+    def hashed(self, *, exclude: set[str] | None = None) -> dict[str, Any]:
+        """This section as it enters a fingerprint: `plain`, less the newer keys that have their defaults."""
+        always = ALWAYS_HASHED.get(type(self).__name__, frozenset())
+        values = self.plain(exclude=exclude)
+        for name, field in type(self).model_fields.items():
+            key, value = field.alias or name, getattr(self, name)
+            if key not in values:
+                continue
+            if name not in always and value == field.get_default(call_default_factory=True):
+                del values[key]
+            elif isinstance(value, Section):
+                values[key] = value.hashed()
+        return values
 
 
 def _not_a_flag(value: Any) -> Any:

@@ -26,20 +26,35 @@ _Bearer = Annotated[str, AfterValidator(_bearer)]
 
 class Serve(Section):
     api_key: _Bearer | None = Field(None, repr=False)
+    """The bearer token that clients must send: at least 8 ASCII characters, without spaces."""
     max_batch: Count = 16
+    """How many completions are generated at once. Each holds a KV cache for its prompt and `max_tokens`."""
     max_queue: Whole = 64
+    """How many completions may wait for a slot. More get status 429."""
     max_prompt_tokens: Count = 8192
+    """The longest prompt."""
     max_tokens: Count = 2048
+    """The largest `max_tokens` of a request."""
     max_body_megabytes: Positive = 1.0
+    """The largest request."""
     max_weights_megabytes: Positive = 8192.0
+    """The largest push of weights."""
+    read_timeout_seconds: Positive = 30.0
+    """How long a request's head may take to arrive, and how long its body may stall."""
     poll_seconds: Positive = 2.0
+    """How often the registry's aliases are read."""
 
 
 class Sync(Section):
     url: WebAddress | None = None
+    """The server's URL. Without it, nothing is pushed."""
     token: _Bearer | None = Field(None, repr=False)
+    """The secret that trainer and server share: at least 8 ASCII characters, without spaces. By default
+    `LAKEMILL_SYNC_TOKEN`. A trainer without it warns and does not push."""
     every: Count = 50
+    """The steps between pushes. The last step is always pushed."""
     precision: Literal["bf16", "fp8"] = "bf16"
+    """`fp8` sends matrices as e4m3 with a scale for each row. Norms, biases and embeddings stay bf16."""
 
 
 def serve_settings(configured: Serve) -> Serve:

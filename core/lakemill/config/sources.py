@@ -54,8 +54,12 @@ Properties = dict[str, Annotated[str, BeforeValidator(_as_text)]]
 
 class Catalog(Section):
     type: Literal["sqlite", "postgres", "glue", "rest"] = "sqlite"
+    """The kind of catalog."""
     uri: Text | None = None
+    """`sqlite:////absolute/path.db` (by default `catalog.db` in `home`), `postgresql://user:password@host/database`, a
+    REST server's URL, or a Glue endpoint. `postgres` and `rest` require it."""
     properties: Properties = {}
+    """Further settings for PyIceberg, such as `token`, `credential`, `warehouse` or `glue.id`."""
 
     @model_validator(mode="after")
     def _uri_fits_type(self) -> Self:
@@ -69,35 +73,69 @@ class Catalog(Section):
 
 class Kafka(Section):
     bootstrap_servers: Text | Annotated[list[Text], Field(min_length=1)]
+    """The brokers, each as `host:port`. One string may hold several, separated by commas."""
     topic: Annotated[str, AfterValidator(_topic)]
+    """The name of one topic."""
     value: Literal["json", "text"] = "json"
-    keyed: bool = True  # a message replaces the earlier ones with its key
+    """`json` takes the source's `text_field` from each value, and `text` takes the whole value. Both are UTF-8."""
+    keyed: bool = True
+    """A message replaces the earlier ones with its key. **Set `false` if keys only choose a partition.**"""
     group: Text | None = None
+    """The consumer group that offsets are mirrored to, for lag monitors; lakemill never reads it. By default
+    `lakemill.PIPELINE.SOURCE`."""
     on_data_loss: Literal["stop", "continue"] = "stop"
+    """What to do when [unread messages are gone](kafka.md#lost-messages), or the topic was recreated."""
     timeout_seconds: Positive = 15.0
+    """How long a broker may stay silent before that is an error. `stream` asks every 5 seconds."""
     client: dict[str, Any] = {}
+    """Options of kafka-python's `KafkaConsumer`. Give files by absolute path. `isolation_level` is `read_committed`
+    unless set."""
 
 
 class Iceberg(Section):
     table: Annotated[str, AfterValidator(_table)]
-    catalog: Catalog | None = None  # by default, the pipeline's
-    catalog_name: Text = "lakemill"  # SQL catalogs keep tables under this name
+    """The table, as `namespace.table`."""
+    catalog: Catalog | None = None
+    """The catalog that holds the table. By default, the pipeline's."""
+    catalog_name: Text = "lakemill"
+    """The name under which a SQLite or Postgres catalog keeps the table."""
 
 
 class Source(Section):
     name: Name
+    """Names the source in tables, shards and scores. It is spelled like a pipeline's `name`, and must differ from the
+    other sources' by more than case."""
     path: Place | None = None
+    """A file, a folder or a glob (`*`, `**`, `?`, `[a-z]`, `[!a-z]`), local or `s3://`. A name that exists is never a
+    glob."""
     kafka: Kafka | None = None
+    """A [Kafka topic](kafka.md) to read."""
     iceberg: Iceberg | None = None
-    indexed: Place | None = None  # the prefix of existing .bin/.idx files: they go straight to training
+    """An existing Iceberg table to read."""
+    indexed: Place | None = None
+    """The prefix of [existing `.bin`/`.idx` files](indexed-datasets.md#existing-shards-as-a-source), which go straight
+    to training."""
     text_field: Text = "text"
+    """The field that holds the text; `a.b` is `b` inside `a`. Letter case and surrounding spaces matter only between
+    two candidates."""
     id_field: Text | None = None
-    weight: Positive | None = None  # a source's share of the samples; by default, its share of the tokens
+    """The field that becomes `key`, as written: `007` and `1.10` stay so. By default `id`, if a row has one. A
+    whole-file document's key is its path."""
+    weight: Positive | None = None
+    """The source's [relative share](indexed-datasets.md#weights) of the training samples. By default, its share of the
+    tokens."""
     format: Format = "auto"
+    """The [format](ingestion.md#formats) of every file, for names that do not tell. Only with `path`."""
     encoding: Annotated[str, AfterValidator(_encoding)] = "auto"
+    """`auto`, or any [encoding](ingestion.md#encodings) that Python knows. A byte order mark overrides it. Only with
+    `path`."""
     delimiter: Annotated[str, AfterValidator(_delimiter)] = "auto"
+    """CSV's separator: `auto`, `tab` or one character. Only with `path`."""
     exclude: list[Text] = []
+    """Globs of files and folders below `path` to leave out. One without a slash applies at any depth. Only with
+    `path`."""
     on_delete: Literal["keep", "drop"] = "keep"
+    """Whether the rows of a file that has vanished stay or go. Only with `path`."""
 
     @model_validator(mode="after")
     def _has_one_kind(self) -> Self:
@@ -111,13 +149,23 @@ class Source(Section):
 
 class Ingest(Section):
     max_rejected_share: Share | Literal["auto"] = "auto"
+    """The stage fails if more of a source's new rows are rejected in one run. `auto` is 0.25, and passes up to 20
+    rejects in a source that has documents. `incomplete` and `erased` do not count."""
     max_document_megabytes: Annotated[Positive, Field(le=256)] = 16.0
+    """The largest document, as UTF-8 text. A row, with its other fields or markup, may be four times that."""
     max_nesting: Annotated[Count, Field(le=800)] = 500
+    """The most levels of JSON, or of HTML block elements."""
     max_expansion: Count = 250
+    """The largest ratio of a file's decompressed size to its compressed size. It applies beyond 100 MB."""
     commit_megabytes: Annotated[Positive, Field(le=1024)] = 64.0
+    """A topic's rows are committed once this much text is held. The next batch is read meanwhile, so memory holds
+    two."""
     commit_seconds: Positive = 10.0
+    """`stream` commits this long after the first uncommitted message."""
 
 
 class Spark(Section):
     master: Annotated[str, AfterValidator(_master)] = "local[*]"
+    """`local[*]`, `local[N]`, `spark://HOST:PORT`, `yarn` or `k8s://URL`. Local mode binds to loopback."""
     conf: Properties = {}
+    """Spark settings, which override lakemill's."""

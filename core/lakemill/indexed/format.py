@@ -23,6 +23,8 @@ FAIRSEQ_DTYPES = {code: np.dtype(name) for code, name in (_COMMON | {7: "<f8", 9
 
 @dataclass(frozen=True)
 class Index:
+    """The arrays of an `.idx` file, which locate each sequence in the `.bin`."""
+
     dtype: np.dtype
     lengths: np.ndarray  # [N], in tokens
     offsets: np.ndarray  # [N], in bytes
@@ -61,3 +63,8 @@ def serialize(dtype: np.dtype, lengths: np.ndarray) -> bytes:
     arrays = (lengths.astype("<i4"), offsets, np.arange(len(lengths) + 1, dtype="<i8"))
     header = HEADER.pack(MAGIC, VERSION, code, len(lengths)) + struct.pack("<Q", len(lengths) + 1)
     return header + b"".join(array.tobytes() for array in arrays)
+
+
+def index_bytes(documents: int) -> int:
+    """The size of what `serialize` gives for this many documents."""
+    return HEADER.size + 8 + 12 * documents + 8 * (documents + 1)

@@ -1,6 +1,6 @@
 """Which tokens make up each sample: a pure function of the documents, the weights, the seed and the sample's number.
 
-A stream is an endless tape of its documents, shuffled anew for each epoch, and cut into sequences that overlap by one
+A stream repeats its documents without end, shuffled anew for each epoch, and is cut into sequences that overlap by one
 token. The sequences that start in an epoch are shuffled too. Streams take turns in proportion to their weights.
 
 Stored plans are replayed through this module, so its results must never change. For that reason it shuffles by a hash
@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lakemill.hashing import digest
+from lakemill.storage.hashing import digest
 
 
-class Span(NamedTuple):
+class DocumentSpan(NamedTuple):
     """A run of tokens from one document."""
 
     stream: int
@@ -28,7 +28,7 @@ class Span(NamedTuple):
     epoch: int
 
 
-class Runs(NamedTuple):
+class SpanColumns(NamedTuple):
     """The spans of some samples of one stream, as columns, one sample after the other. A span may be empty."""
 
     stream: int
@@ -82,14 +82,16 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Documents:
-    """What the order needs to know of a stream."""
+    """A stream's documents, as far as their order depends on them: no token is needed."""
 
     name: str
     weight: float
     lengths: np.ndarray  # in tokens; their sum is above zero
 
 
-class _Tape:
+class _StreamOrder:
+    """The order of one stream. A draw is a sample's number among those of its own stream."""
+
     def __init__(self, number: int, documents: Documents, seq_len: int, seed: int) -> None:
         self._number, self._seq_len, self._key = number, seq_len, (seed, documents.name)
         self._lengths = documents.lengths.astype(np.int64)
@@ -112,7 +114,7 @@ class _Tape:
         epoch = draw * self._seq_len // self._tokens
         return self._sequences(epoch).item(draw - self._first_sequence(epoch)) * self._seq_len
 
-    def spans(self, draw: int) -> Iterator[Span]:
+    def spans(self, draw: int) -> Iterator[DocumentSpan]:
         position = self._position(draw)
         stop = position + self._seq_len + 1
         while position < stop:
@@ -121,18 +123,18 @@ class _Tape:
             place = ends.searchsorted(within, "right")
             document, left = order.item(place), ends.item(place) - within
             count = min(left, stop - position)
-            yield Span(self._number, document, self._lengths.item(document) - left, count, epoch)
+            yield DocumentSpan(self._number, document, self._lengths.item(document) - left, count, epoch)
             position += count
 
-    def runs(self, draws: dict[int, int]) -> Iterator[Runs]:
-        """What `spans` gives for each row's draw, an epoch's rows at a time."""
+    def span_columns(self, draws: dict[int, int]) -> Iterator[SpanColumns]:
+        """Give the `spans` of each row's draw as columns, an epoch's rows at a time."""
         epochs: dict[int, dict[int, int]] = {}
         for row, draw in draws.items():
             epoch, within = divmod(self._position(draw), self._tokens)
             if within + self._seq_len < self._tokens:
                 epochs.setdefault(epoch, {})[row] = within
             else:  # it reaches into the next epoch
-                yield Runs(self._number, [row], *np.array(list(self.spans(draw))).T[1:])
+                yield SpanColumns(self._number, [row], *np.array(list(self.spans(draw))).T[1:])
         for epoch, rows in epochs.items():
             order, ends = self._documents(epoch)
             lows = np.array(list(rows.values()))
@@ -143,26 +145,31 @@ class _Tape:
             documents, stops = order[places], ends[places] - lows.repeat(counts)  # counted from each sample's start
             starts = stops - self._lengths[documents]
             tokens = np.minimum(stops, self._seq_len + 1) - np.maximum(starts, 0)
-            yield Runs(self._number, list(rows), documents, np.maximum(-starts, 0), tokens, np.full(len(tokens), epoch))
+            yield SpanColumns(
+                self._number, list(rows), documents, np.maximum(-starts, 0), tokens, np.full(len(tokens), epoch)
+            )
 
 
 class SampleOrder:
-    """Samples are numbered from 0 over the whole run: step `s` takes the `s`th batch of them, on any layout."""
+    """Maps a sample's number to the parts of documents that it holds.
+
+    Samples are numbered from 0 over the whole run: step `s` takes the `s`th batch of them, on any layout.
+    """
 
     def __init__(self, streams: Sequence[Documents], seq_len: int, seed: int) -> None:
         self._mixture = Mixture([stream.weight for stream in streams])
-        self._tapes = [_Tape(number, stream, seq_len, seed) for number, stream in enumerate(streams)]
+        self._streams = [_StreamOrder(number, stream, seq_len, seed) for number, stream in enumerate(streams)]
 
-    def spans(self, sample: int) -> list[Span]:
-        """The `seq_len + 1` tokens of a sample: its inputs, and one more for the last target."""
+    def spans(self, sample: int) -> list[DocumentSpan]:
+        """Find a sample's `seq_len + 1` tokens in the documents: its inputs, and one more for the last target."""
         stream, draw = self._mixture.draw(sample)
-        return list(self._tapes[stream].spans(draw))
+        return list(self._streams[stream].spans(draw))
 
-    def runs(self, samples: Sequence[int]) -> Iterator[Runs]:
-        """The same as `spans`, for a batch at once."""
+    def span_columns(self, samples: Sequence[int]) -> Iterator[SpanColumns]:
+        """Give the `spans` of a whole batch as columns, which is quicker than asking for each sample."""
         draws: dict[int, dict[int, int]] = {}
         for row, sample in enumerate(samples):
             stream, draw = self._mixture.draw(sample)
             draws.setdefault(stream, {})[row] = draw
         for stream, theirs in draws.items():
-            yield from self._tapes[stream].runs(theirs)
+            yield from self._streams[stream].span_columns(theirs)

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from lakemill.artifacts import Record
-from lakemill.hashing import digest
 from lakemill.indexed.order import Mixture
+from lakemill.storage.artifacts import Record
+from lakemill.storage.hashing import digest
 
 
 class Part(Record):
@@ -18,6 +18,8 @@ class Part(Record):
 
 
 class Stream(Record):
+    """Documents that are shuffled together, and their weight in the mixture."""
+
     name: str  # seeds the stream's shuffle
     source: str
     weight: float
@@ -38,7 +40,7 @@ class DataPlan(Record):
 
     @property
     def content_id(self) -> str:
-        """Equal for two plans exactly when each step of both reads the same tokens, wherever the files lie."""
+        """An id that two plans share exactly when each step of both reads the same tokens, wherever the files lie."""
         streams = [
             [stream.name, stream.weight, [[part.content_id, part.selection_id] for part in stream.parts]]
             for stream in self.streams

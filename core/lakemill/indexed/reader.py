@@ -61,7 +61,7 @@ class IndexedDataset:
         return (self[number] for number in range(len(self)))
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A data loader's workers open the files for themselves."""
+        """Pickle only the path, so that a data loader's workers open the files for themselves."""
         return _reopen, (self.prefix, self._tokens is not None)
 
     def read(self, start: int, count: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from lakemill.indexed.order import Documents, SampleOrder, Span
+from lakemill.indexed.order import Documents, DocumentSpan, SampleOrder
 from lakemill.indexed.plan import Part, Stream
 from lakemill.indexed.reader import IndexedDataset
 from lakemill.storage import Location
@@ -44,6 +44,8 @@ class _OpenStream:
 
 
 class Samples:
+    """Reads the tokens of samples by their numbers."""
+
     def __init__(
         self, streams: Sequence[Stream], seq_len: int, seed: int, locate: Locate, *, mmap: bool = True
     ) -> None:
@@ -52,26 +54,26 @@ class Samples:
         self._seq_len = seq_len
         self.order = SampleOrder([stream.documents for stream in self._streams], seq_len, seed)
 
-    def origin(self, span: Span) -> tuple[Part, int]:
+    def origin(self, span: DocumentSpan) -> tuple[Part, int]:
         """The shard of a span, and its document's number there, which is also its row in the `.ids` file."""
         stream = self._streams[span.stream]
         return stream.parts[stream.part.item(span.document)], stream.number.item(span.document)
 
     def read(self, samples: Sequence[int], *, once: bool = False) -> np.ndarray:
-        """Token ids, [samples, seq_len + 1]. With `once`, whatever lies past the first epoch reads as -1."""
+        """Read token ids, [samples, seq_len + 1]. With `once`, whatever lies past the first epoch reads as -1."""
         batch = np.empty((len(samples), self._seq_len + 1), np.int64)
-        for runs in self.order.runs(samples):
-            stream = self._streams[runs.stream]
-            columns = (stream.part[runs.documents], stream.start[runs.documents] + runs.starts, runs.tokens)
+        for spans in self.order.span_columns(samples):
+            stream = self._streams[spans.stream]
+            columns = (stream.part[spans.documents], stream.start[spans.documents] + spans.starts, spans.tokens)
             places = zip(*(column.tolist() for column in columns), strict=True)
             ids = np.concatenate([stream.shards[part].read(start, count) for part, start, count in places])
             if once:
-                ids = np.where(runs.epochs.repeat(runs.tokens), -1, ids.astype(np.int64))
-            batch[runs.rows] = ids.reshape(len(runs.rows), -1)
+                ids = np.where(spans.epochs.repeat(spans.tokens), -1, ids.astype(np.int64))
+            batch[spans.rows] = ids.reshape(len(spans.rows), -1)
         return batch
 
     def read_ahead(self, batches: Iterable[Sequence[int]]) -> Iterator[np.ndarray]:
-        """The batches in order. A thread keeps the next few in memory, so that a slow disk does not hold up a step."""
+        """Yield the batches in order, while a thread reads the next few so that a slow disk holds up no step."""
         waiting: deque[Future[np.ndarray]] = deque()
         with ThreadPoolExecutor(1, "read-ahead") as pool:
             for samples in batches:

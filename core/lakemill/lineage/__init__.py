@@ -1,1 +1,1 @@
-"""Which documents each step of each model read, worked out again from its data plan."""
+"""Which documents each step of each model read, worked out again from its data plan, and which were erased."""

@@ -1,18 +1,21 @@
 """`trace model`: what a version was made from, and how that differs from its parent."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from lakemill import retraining
-from lakemill.artifacts import Record
-from lakemill.erasures import ERASED
-from lakemill.home import Home
+from lakemill.indexed.doc_ids import DamagedDocIds, doc_ids_of
 from lakemill.lineage.replay import Replay
 from lakemill.lineage.versions import Versions, recorded
-from lakemill.model_records import ModelRecord
-from lakemill.tracking.registry import Registry
+from lakemill.registry.model_records import ModelRecord
+from lakemill.registry.registry import Registry
+from lakemill.storage.artifacts import Record
+from lakemill.storage.home import Home
+from lakemill.storage.records import REPAIR, DamagedFile
+
+log = logging.getLogger(__name__)
 
 
 class SourceUse(Record):
@@ -60,7 +63,7 @@ def trace_model(registry: Registry, ref: str) -> ModelTrace:
         run_id=record.run_id,
         lakemill_version=record.lakemill_version,
         ancestors=[number for number, _ in ancestors],
-        erasures=version.tags.get(ERASED, "").split(),
+        erasures=version.erasures,
         table=curated.table,
         snapshot_id=curated.snapshot_id,
         raw_snapshot_id=curated.raw_snapshot_id,
@@ -89,8 +92,16 @@ def _sources(home: Home, record: ModelRecord) -> dict[str, SourceUse]:
     return uses
 
 
-def _changes(home: Home, number: int, earlier: ModelRecord, record: ModelRecord) -> Changes:
-    before, after = (np.unique(retraining.doc_ids(home, each.tokenized.shards)) for each in (earlier, record))
+def _changes(home: Home, number: int, earlier: ModelRecord | None, record: ModelRecord) -> Changes | None:
+    """Compare a model with version `number`, or warn and return None if damage to that one prevents it."""
+    after = np.unique(doc_ids_of(home, record.tokenized.shards))
+    try:
+        if earlier is None:
+            raise DamagedFile(f"Its record is missing or damaged, so any earlier ancestors are unknown. {REPAIR}")
+        before = np.unique(doc_ids_of(home, earlier.tokenized.shards))
+    except (DamagedFile, DamagedDocIds) as error:
+        log.warning("The changes since version %d cannot be shown. %s", number, error)
+        return None
     shared = len(np.intersect1d(before, after, assume_unique=True))
     old, new = (dict(_settings(each)) for each in (earlier, record))
     return Changes(

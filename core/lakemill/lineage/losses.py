@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lakemill.storage import Location
+from lakemill.storage.records import DamagedFile
 
 _NAME = re.compile(r"(\d+)-(\d+)\.npy")
 
@@ -28,7 +29,10 @@ class SampleLosses:
     def of(self, step: int) -> np.ndarray | None:
         for first, last, file in self._segments():
             if first <= step <= last:
-                return np.load(io.BytesIO(file.read_bytes()))[step - first]
+                try:
+                    return np.load(io.BytesIO(file.read_bytes()))[step - first]
+                except (ValueError, EOFError):
+                    raise DamagedFile.at(file) from None
         return None
 
     def _segments(self) -> Iterator[tuple[int, int, Location]]:

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from lakemill.errors import LakemillError
-from lakemill.home import Home
+from lakemill.indexed.inverse import draws_of, step_of
 from lakemill.indexed.order import Documents, SampleOrder
 from lakemill.indexed.plan import DataPlan, Part, Stream
 from lakemill.indexed.samples import StoredShard
-from lakemill.lineage.inverse import draws_of, step_of
-from lakemill.lineage.sidecars import Sidecars
-from lakemill.model_records import ModelRecord
+from lakemill.indexed.sidecars import Sidecars
+from lakemill.registry.model_records import ModelRecord
+from lakemill.storage.home import Home
+from lakemill.storage.records import DamagedFile, read_record
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A run of one document's tokens in one sample."""
+    """Consecutive tokens of one document, as one sample read them."""
 
     sample: int  # its row in the step's global batch
     position: int  # within the sample
@@ -32,8 +33,8 @@ class Reading:
 class Replay:
     def __init__(self, home: Home, record: ModelRecord, sidecars: Sidecars | None = None) -> None:
         self._home, self._sidecars = home, sidecars or Sidecars(home)
-        self._own = {shard.prefix for shard in record.tokenized.shards}
-        self.plan = DataPlan.model_validate_json(self._sidecars.read(record.trained.data_plan))
+        self._own = {shard.prefix: shard.documents for shard in record.tokenized.shards}
+        self.plan = read_record(home.locate(record.trained.data_plan), DataPlan)
 
     def readings(self, step: int) -> Iterator[Reading]:
         streams = self.plan.streams
@@ -49,7 +50,7 @@ class Replay:
                 position += span.tokens
 
     def steps(self, doc_ids: Collection[str]) -> list[int]:
-        """The steps that read a token of any of these documents."""
+        """List the steps that read a token of any of these documents."""
         draws = self._draws(doc_ids)
         return sorted({step_of(self.plan, stream, draw) for stream, found in draws for draw in found.tolist()})
 
@@ -59,6 +60,9 @@ class Replay:
     def _draws(self, doc_ids: Collection[str]) -> Iterator[tuple[int, np.ndarray]]:
         for position, stream in enumerate(self.plan.streams):
             own = [(index, part.prefix) for index, part in enumerate(stream.parts) if part.prefix in self._own]
+            for _, prefix in own:  # a list of ids that lost its end would pass for one without the documents
+                if self._sidecars.count(prefix) != self._own[prefix]:
+                    raise DamagedFile.at(f"{prefix}.ids", "cut short")
             hits = {index: found for index, prefix in own if len(found := self._sidecars.find(prefix, doc_ids))}
             if hits:
                 documents, parts, numbers = self._open(stream)
@@ -69,7 +73,7 @@ class Replay:
                 yield position, draws_of(self.plan, position, documents, np.concatenate(chosen))
 
     def _open(self, stream: Stream) -> tuple[Documents, np.ndarray, np.ndarray]:
-        """The stream's documents, and for each its part and its number in that part's shard."""
+        """Return the stream's documents, and for each its part and its number in that part's shard."""
         chosen = [self._chosen(part) for part in stream.parts]
         parts = np.repeat(np.arange(len(chosen), dtype=np.int32), [len(numbers) for numbers, _ in chosen])
         numbers, lengths = map(np.concatenate, zip(*chosen, strict=True))
@@ -80,9 +84,13 @@ class Replay:
             lengths = self._sidecars.index(part.prefix).lengths
         else:
             lengths = StoredShard(part.prefix, self._home.locate).documents[1]
-        numbers = (
-            np.load(io.BytesIO(self._sidecars.read(part.selection))) if part.selection else np.arange(len(lengths))
-        )
+        numbers = self._selection(part.selection) if part.selection else np.arange(len(lengths))
         if numbers.max(initial=-1) >= len(lengths) or lengths[numbers].sum(dtype=np.int64) != part.tokens:
             raise LakemillError(f"The shard {part.prefix} has changed since this model read it. Restore it.")
         return numbers, lengths[numbers]
+
+    def _selection(self, uri: str) -> np.ndarray:
+        try:
+            return np.load(io.BytesIO(self._sidecars.read(uri)))
+        except (ValueError, EOFError):
+            raise DamagedFile.at(uri) from None

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-from lakemill import extras
-from lakemill.artifacts import Record
 from lakemill.errors import UsageError
-from lakemill.home import Home
+from lakemill.lineage.documents import DocumentNamer
 from lakemill.lineage.losses import SampleLosses
 from lakemill.lineage.replay import Reading, Replay
-from lakemill.model_records import ModelRecord
+from lakemill.registry.model_records import ModelRecord
+from lakemill.storage.artifacts import Record
+from lakemill.storage.home import Home
 
 
 class TokenSpan(Record):
@@ -37,22 +37,20 @@ class StepTrace(Record):
     documents: list[StepDocument]
 
 
-def trace_steps(home: Home, record: ModelRecord, steps: list[int]) -> list[StepTrace]:
+def trace_steps(home: Home, record: ModelRecord, steps: list[int], name_documents: DocumentNamer) -> list[StepTrace]:
     for step in steps:
         if not 1 <= step <= record.trained.steps:
             raise UsageError(f"This model has no step {step}: its steps are 1 to {record.trained.steps:,}.")
     replay = Replay(home, record)
     traces = [_trace(home, record, replay, step) for step in steps]
-    if extras.missing("etl"):  # the tables have the keys and origins
-        return traces
     wanted = {(each.source, each.doc_id) for trace in traces for each in trace.documents if each.doc_id}
-    names = extras.load("lakemill_etl.lineage.naming").name_documents(home, record.curated.snapshot_id, wanted)
-    return [
-        trace.model_copy(
-            update={"documents": [d.model_copy(update=names.get((d.source, d.doc_id), {})) for d in trace.documents]}
-        )
-        for trace in traces
-    ]
+    names = name_documents(home, record.curated.snapshot_id, wanted)
+
+    def named(document: StepDocument) -> StepDocument:
+        name = names.get((document.source, document.doc_id or ""))
+        return document.model_copy(update=name.model_dump()) if name else document
+
+    return [trace.model_copy(update={"documents": list(map(named, trace.documents))}) for trace in traces]
 
 
 def _trace(home: Home, record: ModelRecord, replay: Replay, step: int) -> StepTrace:
@@ -65,17 +63,17 @@ def _trace(home: Home, record: ModelRecord, replay: Replay, step: int) -> StepTr
     documents = []
     for place, readings in by_document.items():
         spans = [TokenSpan(**vars(reading), loss=losses[reading.sample]) for reading in readings]
-        spans.sort(key=_badness, reverse=True)
+        spans.sort(key=_severity, reverse=True)
         doc_id, source = readings[0].doc_id, readings[0].source
         tokens, origin = sum(span.tokens for span in spans), None if doc_id else place
         documents.append(
             StepDocument(doc_id=doc_id, origin=origin, source=source, tokens=tokens, loss=spans[0].loss, spans=spans)
         )
-    documents.sort(key=lambda document: _badness(document.spans[0]), reverse=True)
+    documents.sort(key=lambda document: _severity(document.spans[0]), reverse=True)
     loss = None if stored is None else float(stored.mean(dtype=float))
     return StepTrace(step=step, loss=loss, spike=step in record.trained.spikes, documents=documents)
 
 
-def _badness(span: TokenSpan) -> tuple[float, int]:
-    """Documents that share a sample share its loss, so the one that fills more of it comes first."""
+def _severity(span: TokenSpan) -> tuple[float, int]:
+    """Rank a span by its sample's loss, and among the spans of one sample by how much of it they fill."""
     return span.loss or 0.0, span.tokens

@@ -1,82 +1,122 @@
-"""Which registered versions hold, consumed or inherited some documents."""
+"""Which registered versions hold, consumed or inherited some documents, and which of them cannot be checked."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
 
-from lakemill.artifacts import Record
-from lakemill.errors import UsageError
+from lakemill.errors import LakemillError, UsageError
+from lakemill.indexed.sidecars import Sidecars
+from lakemill.lineage.documents import Consumer, Membership, Unchecked
 from lakemill.lineage.replay import Replay
-from lakemill.lineage.sidecars import Sidecars
-from lakemill.model_records import ModelRecord, read_model_record
-from lakemill.tracking.registry import Registry, Version
+from lakemill.registry.model_records import ModelRecord, all_model_records, record_file
+from lakemill.registry.registry import Registry, Version
+from lakemill.storage.records import DamagedFile, read_record
 
 
-class Consumer(Record):
-    version: int
-    steps: list[int]  # its own; none if it only inherits
-    inherited_from: list[int]  # the ancestors that consumed the document, nearest first
+@dataclass(frozen=True)
+class Readers:
+    """The versions that read some documents, themselves or through an ancestor, or that may have."""
 
+    models: list[Consumer]  # oldest first, the unchecked ones included
+    unchecked: list[Unchecked]
 
-class Membership(Record):
-    version: int
-    split: str
+    @property
+    def numbers(self) -> list[int]:
+        return [model.version for model in self.models]
 
 
 class Versions:
-    """The versions that were trained under this `home`, oldest first, each with its record."""
+    """The registered versions, oldest first. `known` holds those whose record can be read, each with it."""
 
     def __init__(self, registry: Registry) -> None:
         self._home, self._sidecars = registry.home, Sidecars(registry.home)
-        self._record = cache(partial(read_model_record, self._home))  # a chain of versions shares its ancestors
-        records = ((each, self._record(each.model_id)) for each in registry.versions()[::-1])
-        self.known = [(version, record) for version, record in records if record]
+        if registry.connection.has_no_database and all_model_records(self._home):  # "none" would be a false answer
+            raise DamagedFile.at(str(registry.connection.database), "missing")
+        self._record = cache(partial(_required_record, registry))  # a chain of versions shares its ancestors
+        self._all = registry.versions()[::-1]
+        self.known: list[tuple[Version, ModelRecord]] = []
+        for version in self._all:
+            with suppress(DamagedFile):
+                self.known.append((version, self._record(version.model_id)))
 
-    def datasets(self, doc_id: str) -> list[Membership]:
-        return [
-            Membership(version=version.number, split=split)
-            for version, record in self.known
-            for split in sorted(
-                {s.split for s in record.tokenized.shards if len(self._sidecars.find(s.prefix, {doc_id}))}
-            )
-        ]
-
-    def consumers(self, doc_id: str) -> list[Consumer]:
-        steps = {model_id: replay.steps({doc_id}) for model_id, replay in self._replays().items()}
-        found = []
+    def datasets(self, doc_ids: Collection[str]) -> list[Membership]:
+        """List the versions whose shards hold any of the documents, as far as their sidecars can be read."""
+        found = set()
         for version, record in self.known:
-            inherited = [number for number, earlier in self.ancestors(record) if steps[earlier.model_id]]
-            if steps[record.model_id] or inherited:
-                found.append(Consumer(version=version.number, steps=steps[record.model_id], inherited_from=inherited))
-        return found
+            for shard in record.tokenized.shards:
+                with suppress(LakemillError):
+                    if len(self._sidecars.find(shard.prefix, doc_ids)):
+                        found.add((version.number, shard.split))
+        return [Membership(version=number, split=split) for number, split in sorted(found)]
 
-    def affected(self, doc_ids: Collection[str]) -> list[int]:
-        """The versions that consumed any of the documents, and their descendants."""
-        consumed = {model_id for model_id, replay in self._replays().items() if replay.consumed_any(doc_ids)}
-        return [
-            version.number
-            for version, record in self.known
-            if consumed & {record.model_id, *(earlier.model_id for _, earlier in self.ancestors(record))}
-        ]
+    def readers(self, doc_ids: Collection[str], *, with_steps: bool = True) -> Readers:
+        """Find the versions that consumed any of the documents, and their descendants.
 
-    def ancestors(self, record: ModelRecord) -> Iterator[tuple[int, ModelRecord]]:
-        """Nearest first, including those that have been deleted from the registry."""
-        while record.parent_version and (parent := self._record(record.parent_model_id)):
-            yield record.parent_version, parent
-            record = parent
+        A version counts too if its own reading, or an ancestor's, cannot be replayed. Without `with_steps`, which is
+        quicker for many documents, each consumer's `steps` is empty.
+        """
 
-    def _replays(self) -> dict[str, Replay]:
-        records = {record.model_id: record for _, record in self.known}
-        for _, record in self.known:
-            records |= {earlier.model_id: earlier for _, earlier in self.ancestors(record)}
-        return {model_id: Replay(self._home, record, self._sidecars) for model_id, record in records.items()}
+        @cache
+        def reading(model_id: str | None) -> tuple[bool, list[int], str | None]:
+            """Return whether one model itself consumed a document, at which steps, and why that is unknown."""
+            try:
+                replay = Replay(self._home, self._record(model_id), self._sidecars)
+                steps = replay.steps(doc_ids) if with_steps else []
+                return bool(steps) if with_steps else replay.consumed_any(doc_ids), steps, None
+            except LakemillError as error:
+                return False, [], str(error)
+
+        models, unchecked = [], []
+        for version in self._all if doc_ids else ():
+            consumed, steps, problem = reading(version.model_id)
+            inherited = []
+            for number, model_id in self._parents(version.model_id):
+                theirs, _, their_problem = reading(model_id)
+                inherited += [number] * theirs
+                if their_problem and not problem:
+                    problem = f"It descends from version {number}, which cannot be checked. {their_problem}"
+            if problem:
+                unchecked.append(Unchecked(version=version.number, reason=problem))
+            if consumed or inherited or problem:
+                models.append(Consumer(version=version.number, steps=steps, inherited_from=inherited))
+        return Readers(models, unchecked)
+
+    def ancestors(self, record: ModelRecord) -> Iterator[tuple[int, ModelRecord | None]]:
+        """Yield a model's ancestors, nearest first, including those that have been deleted from the registry.
+
+        One whose record cannot be read comes with None, and is the last.
+        """
+        for number, model_id in self._parents(record.model_id):
+            try:
+                yield number, self._record(model_id)
+            except DamagedFile:
+                yield number, None
+
+    def _parents(self, model_id: str | None) -> Iterator[tuple[int, str | None]]:
+        with suppress(DamagedFile):
+            while (record := self._record(model_id)).parent_version:
+                model_id = record.parent_model_id
+                yield record.parent_version, model_id
+
+
+def _required_record(registry: Registry, model_id: str | None) -> ModelRecord:
+    file = record_file(registry.home, model_id)
+    if file is None:
+        raise DamagedFile("It was not registered by lakemill, so nothing records what it read.")
+    return read_record(file, ModelRecord)
 
 
 def recorded(registry: Registry, ref: str) -> tuple[Version, ModelRecord]:
+    """Find the version that `ref` names, with its record, or refuse one that has none here."""
     version = registry.resolve(ref)
-    record = read_model_record(registry.home, version.model_id)
-    if record is None:
+    file = record_file(registry.home, version.model_id)
+    if file is None:
+        raise UsageError(f"Version {version.number} was not registered by lakemill, so what it read is unknown.")
+    if not file.exists():
         raise UsageError(
-            f"Version {version.number} was not trained under {registry.home.root}, so what it read is unknown here. "
-            "Use the config of the pipeline that trained it."
+            f"Version {version.number} has no record at {file}, so what it read is unknown here. If it was not trained "
+            f"under {registry.home.root}, use the config of the pipeline that trained it. If it was, run "
+            "`lakemill repair`."
         )
-    return version, record
+    return version, read_record(file, ModelRecord)

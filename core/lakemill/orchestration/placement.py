@@ -19,14 +19,14 @@ class Size:
 
 
 def node_size(config: Config) -> Size:
-    """A training node has a GPU for each of its ranks, unless train.device is cpu."""
+    """Size a training node. It has a GPU for each of its ranks, unless train.device is cpu."""
     cluster = config.cluster
     nodes = 1 if config.train.launcher == "local" else cluster.nodes
     return Size(cluster.cpus, cluster.memory_gib, 0 if config.train.device == "cpu" else config.parallel.ranks // nodes)
 
 
 def launcher_problems(config: Config) -> list[str]:
-    """What keeps containers on other machines from training."""
+    """List what in the config keeps containers on other machines from training."""
     problems = []
     ranks, nodes = config.parallel.ranks, config.cluster.nodes
     if not config.cluster.image:

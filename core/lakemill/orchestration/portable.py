@@ -10,8 +10,9 @@ import yaml
 
 from lakemill import secrets
 from lakemill.config import Config
-from lakemill.config.loading import VARIABLE, expand, load_config, locate_config, read_values
+from lakemill.config.loading import VARIABLE, expand
 from lakemill.orchestration.placement import launcher_problems, local_places
+from lakemill.pipeline.config_file import load_config, locate_config, read_values
 
 _LOOPBACK = re.compile(r"(^|//|@|,)(localhost|127(\.\d+){3}|\[::1\])(?=[:/,]|$)")
 

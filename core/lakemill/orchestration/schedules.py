@@ -16,7 +16,7 @@ _WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
 
 @dataclass(frozen=True)
 class _Fields:
-    """Each is ["*"] or a sorted list. Sunday is 0, and "l" is a month's last day."""
+    """The fields of a cron expression, each ["*"] or a sorted list. Sunday is 0, and "l" is a month's last day."""
 
     minutes: Sequence[Any]
     hours: Sequence[Any]
@@ -27,7 +27,7 @@ class _Fields:
 
 
 def eventbridge_cron(schedule: str) -> str:
-    """Six fields, of which one of the two for days must be "?", and Sunday is 1."""
+    """Translate a schedule for EventBridge: six fields, with "?" in one of the two for days, and Sunday as 1."""
     target = "EventBridge"
     fields = _parse(schedule, target)
     if fields.days != ["*"] and fields.weekdays != ["*"]:
@@ -65,7 +65,7 @@ def _parse(schedule: str, target: str) -> _Fields:
 
 
 def _runs(values: Sequence[Any]) -> str:
-    """1, 2, 3, 7 gives "1-3,7"."""
+    """Write numbers as ranges: 1, 2, 3, 7 as "1-3,7"."""
     if list(values) == ["*"]:
         return "*"
     runs = [[value for _, value in run] for _, run in groupby(enumerate(values), lambda pair: pair[1] - pair[0])]
@@ -77,7 +77,7 @@ def _refusal(schedule: str, target: str, why: str) -> UsageError:
 
 
 def schedule_problems(schedule: str | None, convert: Callable[[str], str]) -> list[str]:
-    """Why a target cannot express the schedule, if it cannot."""
+    """Say why a target cannot express the schedule, if it cannot."""
     try:
         if schedule:
             convert(schedule)

@@ -1,4 +1,4 @@
-"""Files on a local disk or in S3, behind one interface."""
+"""What lakemill stores and where: locations on a disk or in S3, `home`, leases, content ids and stored records."""
 
 import os
 from typing import TYPE_CHECKING

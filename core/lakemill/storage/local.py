@@ -1,8 +1,6 @@
 """Locations on a POSIX file system."""
 
-import fcntl
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Self
 
+from lakemill.storage.fencing import fenced
 from lakemill.storage.location import FileInfo, Location
 
 
@@ -25,30 +24,16 @@ class LocalLocation(Location):
         return Path(self.uri).read_bytes()
 
     def write_bytes(self, data: bytes) -> None:
-        path = Path(self.uri)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            draft.write_bytes(data)
-            _sync(draft)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-        _sync(path.parent)
+        with _drafted(Path(self.uri), data) as draft, fenced():
+            draft.replace(self.uri)
 
     def swap(self, expected: bytes | None, data: bytes) -> bool:
         path = Path(self.uri)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path.with_name(".lock"), "a") as lock:
-            # Unlocked by hand: a process forked meanwhile would otherwise keep the lock alive.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                if (path.read_bytes() if path.exists() else None) != expected:
-                    return False
-                self.write_bytes(data)
-                return True
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)
+        with _drafted(path, data) as draft, fenced(str(path.parent)):
+            if (path.read_bytes() if path.exists() else None) != expected:
+                return False
+            draft.replace(path)
+        return True
 
     def children(self) -> list[Self]:
         try:
@@ -60,11 +45,13 @@ class LocalLocation(Location):
         return _walk(self.uri, frozenset())
 
     def delete(self) -> None:
+        """Remove one file at a time, so that a process that loses its lease stops there."""
         with suppress(FileNotFoundError):
-            if os.path.isdir(self.uri) and not os.path.islink(self.uri):
-                shutil.rmtree(self.uri)
-            else:
-                os.unlink(self.uri)
+            is_folder = os.path.isdir(self.uri) and not os.path.islink(self.uri)
+            for name in os.listdir(self.uri) if is_folder else ():
+                (self / name).delete()
+            with fenced():
+                (os.rmdir if is_folder else os.unlink)(self.uri)
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
@@ -81,6 +68,20 @@ class LocalLocation(Location):
         return Path(self.uri)
 
 
+@contextmanager
+def _drafted(path: Path, data: bytes) -> Iterator[Path]:
+    """Lend a flushed file beside `path`, for the block to rename. The slow steps thus happen outside any lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(data)
+        _sync(draft)
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync(path.parent)
+
+
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -90,7 +91,7 @@ def _sync(path: Path) -> None:
 
 
 def _walk(path: str, ancestors: frozenset[tuple[int, int]]) -> Iterator[FileInfo]:
-    """Follows links, but not one that leads back to a folder above it."""
+    """Yield every file below a folder. Links are followed, but not one that leads back to a folder above it."""
     try:
         stat = os.stat(path)
         names = sorted(os.listdir(path)) if os.path.isdir(path) else None

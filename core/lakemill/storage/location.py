@@ -22,12 +22,17 @@ class Location(ABC):
     """A file or a folder, which need not exist. It holds no connection, so it can travel to another process.
 
     Reading what is not there raises FileNotFoundError. Folders come into being when a file is written in them.
+    Writing and deleting raise LeaseLost in a thread whose lease has been taken over.
     """
 
     uri: str  # an absolute path, or s3://bucket/key
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, uri=f"{self.uri.rstrip('/')}/{name}")
+
+    def at(self, uri: str) -> Self:
+        """Return another location in the same store, such as a file that `walk` found."""
+        return replace(self, uri=uri)
 
     def __str__(self) -> str:
         return self.uri
@@ -66,11 +71,11 @@ class Location(ABC):
 
     @abstractmethod
     def children(self) -> list[Self]:
-        """The files and folders directly inside, sorted; none if this is not a folder."""
+        """List the files and folders directly inside, sorted; none if this is not a folder."""
 
     @abstractmethod
     def walk(self) -> Iterator[FileInfo]:
-        """Every file at or below this location. Opens none of them."""
+        """Yield every file at or below this location, without opening any."""
 
     @abstractmethod
     def delete(self) -> None:
@@ -78,8 +83,8 @@ class Location(ABC):
 
     @abstractmethod
     def writing(self) -> AbstractContextManager[Path]:
-        """A local folder whose files are durably in this folder once the block ends without an error."""
+        """Lend a local folder, whose files are durably in this folder once the block ends without an error."""
 
     @abstractmethod
     def fetch(self) -> Path:
-        """This file or folder on the local disk, to be read only. Remote files are cached by their content."""
+        """Return this file or folder on the local disk, to be read only. Remote files are cached by content."""

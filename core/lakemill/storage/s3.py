@@ -4,9 +4,11 @@ import io
 import os
 import shutil
 import tempfile
+import time
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,22 +18,31 @@ import boto3
 from boto3.exceptions import Boto3Error
 from botocore.config import Config as ClientConfig
 from botocore.exceptions import BotoCoreError, ClientError
+from urllib3.exceptions import HTTPError
 
 from lakemill.errors import LakemillError
-from lakemill.hashing import digest
+from lakemill.storage import fencing
+from lakemill.storage.hashing import digest
 from lakemill.storage.location import FileInfo, Location
 
 _ABSENT = {"404", "NoSuchKey"}
-_LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
+_UNDECIDED = "ConditionalRequestConflict"  # another write is under way, which may be our own first attempt
+_LOST_RACE = {"PreconditionFailed", _UNDECIDED}
+_PAUSES = (0.0, 0.1, 0.5, 1.0, 2.0, 0.0)  # one for each try: the seconds to wait if it fails
 _READ_BYTES = 4 << 20
 _CONNECTIONS = 8
 
 
 @cache
 def _client(endpoint_url: str | None, region: str | None, _process: int) -> Any:
-    """One client a process: its connections must not cross a fork."""
+    """Make one S3 client for each process, since its connections must not cross a fork."""
     config = ClientConfig(connect_timeout=10, retries={"mode": "standard", "max_attempts": 4})
     return boto3.Session().client("s3", endpoint_url=endpoint_url, region_name=region, config=config)
+
+
+def _new_mark() -> dict[str, str]:
+    """Make object metadata by which a write can be recognised later, if its reply does not arrive."""
+    return {"lakemill-write": uuid.uuid4().hex}
 
 
 @dataclass(frozen=True)
@@ -91,35 +102,69 @@ class S3Location(Location):
         return io.BufferedReader(_RangeReader(self, info), _READ_BYTES)
 
     def read_range(self, start: int, stop: int, version: str) -> bytes:
-        with self._s3() as s3:
-            span = f"bytes={start}-{stop - 1}"
-            return s3.get_object(Bucket=self._bucket, Key=self._key, Range=span, IfMatch=f'"{version}"')["Body"].read()
+        return self._get(Range=f"bytes={start}-{stop - 1}", IfMatch=f'"{version}"')[0]
 
     def read_bytes(self) -> bytes:
+        return self._get()[0]
+
+    def _get(self, **options: str) -> tuple[bytes, str]:
+        """Return the content and its ETag, asking again if the body breaks off, which boto3 does not."""
         with self._s3() as s3:
-            return s3.get_object(Bucket=self._bucket, Key=self._key)["Body"].read()
+            for pause in _PAUSES:
+                response = s3.get_object(Bucket=self._bucket, Key=self._key, **options)
+                try:
+                    with closing(response["Body"]) as body:
+                        return body.read(), response["ETag"]
+                except (BotoCoreError, HTTPError, OSError):
+                    time.sleep(pause)
+        raise LakemillError(
+            f"The connection broke {len(_PAUSES)} times while reading {self.uri}. Check the network, and run again."
+        )
 
     def write_bytes(self, data: bytes) -> None:
+        if fencing.held():
+            fencing.overwrite(self, data)
+            return
         with self._s3() as s3:
             s3.put_object(Bucket=self._bucket, Key=self._key, Body=data)
 
     def swap(self, expected: bytes | None, data: bytes) -> bool:
-        with self._s3() as s3:
+        condition = {"IfNoneMatch": "*"}
+        if expected is not None:
             try:
-                condition = {"IfNoneMatch": "*"}
-                if expected is not None:
-                    current = s3.get_object(Bucket=self._bucket, Key=self._key)
-                    if current["Body"].read() != expected:
+                current, etag = self._get()
+            except FileNotFoundError:
+                return False
+            if current != expected:
+                return False
+            condition = {"IfMatch": etag}
+        mark = _new_mark()
+        with self._s3() as s3:
+            for pause in _PAUSES:
+                fencing.check()
+                try:
+                    s3.put_object(Bucket=self._bucket, Key=self._key, Body=data, Metadata=mark, **condition)
+                    return True
+                except (ClientError, BotoCoreError) as error:
+                    code = error.response["Error"]["Code"] if isinstance(error, ClientError) else None
+                    # If the reply to a first attempt was lost, boto3's retry lost the race to that very write.
+                    if self._bears(mark):
+                        return True
+                    if code not in _LOST_RACE | _ABSENT:
+                        raise
+                    if code != _UNDECIDED:
                         return False
-                    condition = {"IfMatch": current["ETag"]}
-                s3.put_object(Bucket=self._bucket, Key=self._key, Body=data, **condition)
-            except ClientError as error:
-                if error.response["Error"]["Code"] not in _LOST_RACE | _ABSENT:
-                    raise
-                # If the answer to a first attempt was lost, boto3's retry lost the race to that very write.
-                retried = error.response["ResponseMetadata"].get("RetryAttempts", 0) > 0
-                return retried and self.exists() and self.read_bytes() == data
-        return True
+                time.sleep(pause)
+        return False
+
+    def _bears(self, mark: dict[str, str]) -> bool:
+        """Tell whether the object is that of one particular write. Its content cannot: a rival's may be the same."""
+        try:
+            with self._s3() as s3:
+                stored = s3.head_object(Bucket=self._bucket, Key=self._key)["Metadata"]
+        except FileNotFoundError:
+            return False
+        return mark.items() <= {name.lower(): value for name, value in stored.items()}.items()
 
     def children(self) -> list[Self]:
         keys = set()
@@ -139,7 +184,11 @@ class S3Location(Location):
                     yield FileInfo(uri, item["Size"], item["LastModified"].timestamp(), item["ETag"].strip('"'))
 
     def delete(self) -> None:
+        claims = fencing.held()
+
         def remove(key: str) -> None:
+            for claim in claims:
+                claim.check()
             with self._s3() as s3:  # not delete_objects, whose checksum many S3-compatible stores refuse
                 s3.delete_object(Bucket=self._bucket, Key=key)
 
@@ -165,8 +214,18 @@ class S3Location(Location):
             yield Path(scratch)
             for path in sorted(Path(scratch).rglob("*")):
                 if path.is_file():
-                    with self._s3() as s3:
-                        s3.upload_file(str(path), self._bucket, self._prefix + path.relative_to(scratch).as_posix())
+                    (self / path.relative_to(scratch).as_posix())._upload(path)
+
+    def _upload(self, path: Path) -> None:
+        fencing.check()
+        mark = _new_mark()
+        try:
+            with self._s3() as s3:
+                s3.upload_file(str(path), self._bucket, self._key, {"Metadata": mark})
+        except LakemillError:
+            # If the reply to a multipart upload's completion was lost, the retry finds no such upload.
+            if not self._bears(mark):
+                raise
 
     def fetch(self) -> Path:
         files = list(self.walk())
@@ -194,7 +253,7 @@ class S3Location(Location):
 
     @property
     def _cached(self) -> Path:
-        """Holds the copies of this location and of those below it. Its names are hashes, since a key may hold ".."."""
+        """The local folder for copies of this location. Its path is made of hashes, since a key may hold ".."."""
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lakemill" / "s3"
         return cache.joinpath(*(digest(name)[:12] for name in self.uri.removeprefix("s3://").rstrip("/").split("/")))
 

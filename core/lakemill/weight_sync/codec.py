@@ -28,14 +28,16 @@ _DTYPES = {"BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F32"
 _LARGEST_FP8 = 448.0
 
 
-class Description(BaseModel, frozen=True):
+class PayloadMetadata(BaseModel, frozen=True):
+    """What a server needs beside the tensors to build the model."""
+
     step: int
     config: dict[str, Any]  # config.json
     tokenizer: dict[str, Any]  # tokenizer.json
 
 
 def encode(
-    tensors: Iterable[tuple[str, np.ndarray]], description: Description, precision: Literal["bf16", "fp8"]
+    tensors: Iterable[tuple[str, np.ndarray]], metadata: PayloadMetadata, precision: Literal["bf16", "fp8"]
 ) -> bytes:
     stored = {}
     for name, values in tensors:
@@ -45,7 +47,7 @@ def encode(
             stored[name] = (values / scale).astype(ml_dtypes.float8_e4m3fn, order="C")
         else:
             stored[name] = values.astype(ml_dtypes.bfloat16, order="C")
-    return safetensors.numpy.save(stored, {_KEY: description.model_dump_json()})
+    return safetensors.numpy.save(stored, {_KEY: metadata.model_dump_json()})
 
 
 def digest(payload: bytes) -> str:
@@ -53,14 +55,14 @@ def digest(payload: bytes) -> str:
     return f"sha-256=:{base64.b64encode(hashlib.sha256(payload).digest()).decode()}:"
 
 
-def decode(payload: bytes, claimed_digest: str | None) -> tuple[dict[str, np.ndarray], Description]:
-    """The tensors, in float32."""
+def decode(payload: bytes, claimed_digest: str | None) -> tuple[dict[str, np.ndarray], PayloadMetadata]:
+    """Check a payload against its digest, and return its tensors in float32 with its metadata."""
     if claimed_digest != digest(payload):
         raise UsageError(f"The payload does not match the SHA-256 checksum in its {DIGEST_HEADER} header.")
     try:
         stored = dict(safetensors.deserialize(payload))
         header = json.loads(payload[8 : 8 + int.from_bytes(payload[:8], "little")])
-        description = Description.model_validate_json(header["__metadata__"][_KEY])
+        metadata = PayloadMetadata.model_validate_json(header["__metadata__"][_KEY])
     except (safetensors.SafetensorError, ValidationError, KeyError, TypeError):
         raise UsageError(f'The payload is not a safetensors file with valid "{_KEY}" metadata.') from None
 
@@ -75,7 +77,7 @@ def decode(payload: bytes, claimed_digest: str | None) -> tuple[dict[str, np.nda
             values *= scale
         if not np.isfinite(values).all():
             raise UsageError(f"{name} holds NaN or infinity.")
-    return tensors, description
+    return tensors, metadata
 
 
 def _take(stored: dict[str, Any], name: str) -> np.ndarray:

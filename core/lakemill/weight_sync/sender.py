@@ -13,7 +13,7 @@ _PIECE_BYTES = 1 << 20
 
 
 class Sender:
-    """`note` hears, from the thread, when pushes begin to work or to fail."""
+    """Pushes payloads to one server. Its thread calls `note` whenever pushes begin to work or to fail."""
 
     def __init__(self, url: str, token: str, note: Callable[[str], None]) -> None:
         self._url, self._token, self._note = secrets.without_login(url).rstrip("/"), token, note
@@ -23,7 +23,7 @@ class Sender:
         self._problem: str | None = ""  # of the last push; None if it worked
 
     def offer(self, step: int, encode: Callable[[], bytes]) -> None:
-        """Returns at once, and replaces any offer that has not left yet."""
+        """Queue a step's weights and return at once. They replace any that are still waiting to be sent."""
         with self._changed:
             self._waiting = step, encode
             if not self._busy:

@@ -1,1 +1,1 @@
-"""From `raw` to `curated` and `dropped`. Rows are regrouped by doc_id, and each bucket is settled alone."""
+"""Sorting the rows of `raw` into `curated` and `dropped`. They are grouped by doc_id into independent buckets."""

@@ -7,14 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakemill.errors import LakemillError
-from lakemill_etl.curation.findings import Example
+from lakemill_etl.curation.findings import ExampleRow
 from lakemill_etl.curation.redaction import redact
-from lakemill_etl.tables.parts import Part, read_part
+from lakemill_etl.tables.parts import PartFile, read_part
 from lakemill_etl.tables.store import Tables
 
 
-def excerpts(tables: Tables, examples: Sequence[Example], length: int) -> dict[str, str]:
-    """By doc_id: those of the examples, and of the documents that they duplicate."""
+def excerpts(tables: Tables, examples: Sequence[ExampleRow], length: int) -> dict[str, str]:
+    """Fetch the first characters of the examples, and of the documents that they duplicate, by doc_id."""
     raw, curated = (tables.parts(table) if (table := tables.find(name)) else [] for name in ("raw", "curated"))
     hinted, sources = {example.file for example in examples}, {example.source for example in examples}
     raw = sorted((part for part in raw if part.partition[0] in sources), key=lambda part: part.uri not in hinted)
@@ -23,7 +23,7 @@ def excerpts(tables: Tables, examples: Sequence[Example], length: int) -> dict[s
     return found | _search(tables, curated, originals, length)
 
 
-def _search(tables: Tables, parts: Iterable[Part], doc_ids: set[str], length: int) -> dict[str, str]:
+def _search(tables: Tables, parts: Iterable[PartFile], doc_ids: set[str], length: int) -> dict[str, str]:
     found: dict[str, str] = {}
     for part in parts:
         low, high = part.id_range or ("0", "g")

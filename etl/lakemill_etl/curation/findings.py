@@ -8,19 +8,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakemill.artifacts import Record
 from lakemill.storage import Location
+from lakemill.storage.artifacts import Record
 
 Key = TypeVar("Key", int, str)
 
 _EXAMPLES, _CLUSTERS = 3, 10
 
 
-class Example(Record):
+class ExampleRow(Record):
     doc_id: str
     origin: str
     source: str
-    file: str  # of `raw`, where its text was
+    file: str  # the file of `raw` that held its text
     duplicate_of: str | None = None
 
 
@@ -28,17 +28,17 @@ class Drops(Record):
     source: str
     reason: str
     rows: int
-    examples: list[Example]  # those with the lowest doc_id, which is a fair draw
+    examples: list[ExampleRow]  # those with the lowest doc_id, which is a fair draw
 
 
-class Cluster(Record):
+class DuplicateCluster(Record):
     rows: int
-    kept: Example
+    kept: ExampleRow
 
 
 class Findings(Record):
     drops: list[Drops] = []
-    clusters: list[Cluster] = []  # the largest
+    clusters: list[DuplicateCluster] = []  # the largest
     # Histograms: bin n counts the values from 2^n up to twice that.
     cluster_sizes: dict[int, int] = {}
     kept_bytes: dict[int, int] = {}
@@ -46,7 +46,7 @@ class Findings(Record):
 
     @classmethod
     def of(cls, kept: pa.Table, dropped: pa.Table, raw: list[Location]) -> Self:
-        """From one bucket's rows in order of doc_id. Those kept have their `cluster` size."""
+        """Summarise one bucket's rows. They are in order of doc_id, and the kept ones have their `cluster` size."""
         drops = []
         numbered = dropped.select(["source", "reason"]).append_column("index", pa.array(np.arange(len(dropped))))
         groups = numbered.group_by(["source", "reason"], use_threads=False).aggregate([("index", "list")])
@@ -59,7 +59,7 @@ class Findings(Record):
         return cls(
             drops=drops,
             clusters=[
-                Cluster(rows=rows, kept=example)
+                DuplicateCluster(rows=rows, kept=example)
                 for rows, example in zip(largest["cluster"].to_pylist(), _examples(largest, raw), strict=True)
             ],
             cluster_sizes=histogram(clustered["cluster"].to_numpy()),
@@ -69,7 +69,7 @@ class Findings(Record):
 
     @classmethod
     def merged(cls, buckets: list[Self]) -> Self:
-        """From the buckets in their order."""
+        """Combine the findings of all buckets, which are given in order."""
         drops: dict[tuple[str, str], Drops] = {}
         for found in (found for bucket in buckets for found in bucket.drops):
             if before := drops.get(key := (found.source, found.reason)):
@@ -98,5 +98,5 @@ def summed(counts: Iterable[dict[Key, int]]) -> dict[Key, int]:
     return dict(sorted(sum(map(Counter, counts), Counter()).items()))
 
 
-def _examples(rows: pa.Table, raw: list[Location]) -> list[Example]:
-    return [Example.model_validate(row | {"file": raw[row["file"]].uri}) for row in rows.to_pylist()]
+def _examples(rows: pa.Table, raw: list[Location]) -> list[ExampleRow]:
+    return [ExampleRow.model_validate(row | {"file": raw[row["file"]].uri}) for row in rows.to_pylist()]

@@ -6,44 +6,45 @@ from dataclasses import replace
 from functools import partial
 
 from lakemill.errors import UsageError
-from lakemill.hashing import digest
-from lakemill_etl.curation import components, scanning, settling, writing
-from lakemill_etl.curation.examining import Examiner
+from lakemill.storage.hashing import digest
+from lakemill_etl.curation import scanning, settling, writing
+from lakemill_etl.curation.annotators.examining import Examiner
+from lakemill_etl.curation.dedup import components
 from lakemill_etl.curation.findings import Findings
 from lakemill_etl.curation.limits import check_dropped
-from lakemill_etl.curation.plan import Plan
+from lakemill_etl.curation.plan import CurationPlan
 from lakemill_etl.curation.scanning import RawFile, Route
 from lakemill_etl.curation.settling import Settlement, Totals
-from lakemill_etl.curation.split import Spares, top_up
-from lakemill_etl.ingestion.outcome import Landed
+from lakemill_etl.curation.split.assignment import SplitBalance, fill_empty_splits
+from lakemill_etl.ingestion.result import Landed
 from lakemill_etl.spark.jobs import Blocks, Buckets
-from lakemill_etl.tables.parts import Part
+from lakemill_etl.tables.parts import PartFile
 from lakemill_etl.tables.store import Tables
 
 RANGE_BYTES = 32 << 20  # one range is sorted in an executor's memory
-BUCKET_ROWS = 1 << 18  # so is one bucket
+BUCKET_ROWS = 1 << 18  # one bucket is sorted there too
 SCAN_BYTES = 8 << 20  # of compressed files, for one task
-_ROW_BYTES = 250  # beside the text
-_CACHED_SHARE = 1 / 16  # of the work on a file, when its facts are cached
-_FETCHED_FILES = 16  # the most for one task
+_ROW_BYTES = 250  # a row's size without its text
+_CACHED_SHARE = 1 / 16  # the share of the work on a file that remains when its facts are cached
+_FETCHED_FILES = 16  # the most files of `raw` that one task fetches text from
 
 
 def curate(
     tables: Tables,
     examiner: Examiner,
     landed: Mapping[str, Landed],
-    raw: Mapping[str, list[Part]],
-    history: list[Part],
-    earlier: list[Part],
+    raw: Mapping[str, list[PartFile]],
+    history: list[PartFile],
+    earlier: list[PartFile],
     *,
     afresh: bool,
 ) -> Settlement:
-    """Files of `earlier` that are still right are among the result's. `afresh` ignores cached facts."""
+    """Curate the files of `raw`, reusing those of `earlier` that are still right. `afresh` ignores cached facts."""
     home, cache = tables.home, tables.home.cache / "examined"
     parts = [part for name in sorted(raw) for part in raw[name]]
     rows = max(sum(source.accepted for source in landed.values()), sum(part.rows for part in history))
     ranges = _power_of_two(sum(source.text_bytes for source in landed.values()) + rows * _ROW_BYTES, RANGE_BYTES)
-    plan = Plan(
+    plan = CurationPlan(
         settings=home.config.curate,
         ranges=ranges,
         buckets=min(_power_of_two(rows, BUCKET_ROWS), ranges),
@@ -75,11 +76,11 @@ def curate(
     return result
 
 
-Sender = Callable[[Route, set[str] | None], Blocks]
+RowSender = Callable[[Route, set[str] | None], Blocks]
 
 
-def _sender(tables: Tables, plan: Plan, examiner: Examiner, files: list[tuple[RawFile, Part]]) -> Sender:
-    """A function that sends all rows along a route, given the names of the cached facts (None for all)."""
+def _sender(tables: Tables, plan: CurationPlan, examiner: Examiner, files: list[tuple[RawFile, PartFile]]) -> RowSender:
+    """Make a function that sends all rows along a route, given the names of the cached facts (None for all)."""
     config = tables.home.config
     keyed = {source.name for source in config.sources if source.kafka and source.kafka.keyed}
     plain, updated = ([pair for pair in files if (pair[1].partition[0] in keyed) == side] for side in (False, True))
@@ -95,8 +96,10 @@ def _sender(tables: Tables, plan: Plan, examiner: Examiner, files: list[tuple[Ra
     return send
 
 
-def _sorted_out(tables: Tables, plan: Plan, send: Sender, cached: set[str], history: list[Part]) -> Buckets:
-    """All rows by doc_id, each beside its history and the winner among its near-duplicates."""
+def _sorted_out(
+    tables: Tables, plan: CurationPlan, send: RowSender, cached: set[str], history: list[PartFile]
+) -> Buckets:
+    """Bucket all rows by doc_id, together with their split history and the winners among their near-duplicates."""
     labels, near = None, plan.settings.dedup == "near"
     if near:
         bands = Buckets(send(partial(scanning.by_band, plan.buckets, plan.settings.exclude), cached), plan.buckets)
@@ -111,7 +114,7 @@ def _sorted_out(tables: Tables, plan: Plan, send: Sender, cached: set[str], hist
     return buckets.plus(clusters.rescatter(partial(settling.name_winners, plan)))
 
 
-def _settled(tables: Tables, plan: Plan, buckets: Buckets) -> tuple[Settlement, Blocks]:
+def _settled(tables: Tables, plan: CurationPlan, buckets: Buckets) -> tuple[Settlement, Blocks]:
     results, wanted = buckets.reduce_and_scatter("Curating", partial(settling.settle, plan))
     result, final = _merged(results), False
     try:
@@ -122,7 +125,7 @@ def _settled(tables: Tables, plan: Plan, buckets: Buckets) -> tuple[Settlement, 
         if not kept:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in result.findings.by_reason().most_common())
             raise UsageError(f"Curation kept no documents (dropped: {reasons}). Add documents to a source.")
-        if final := not (moves := top_up(result.spares)):
+        if final := not (moves := fill_empty_splits(result.balances)):
             return result, wanted
     finally:
         for part in () if final else result.parts["dropped"] + result.parts["history"]:
@@ -132,7 +135,7 @@ def _settled(tables: Tables, plan: Plan, buckets: Buckets) -> tuple[Settlement, 
     return _merged(results), wanted
 
 
-def _scans(files: list[tuple[RawFile, Part]], cached: set[str] | None) -> Iterator[list[RawFile]]:
+def _scans(files: list[tuple[RawFile, PartFile]], cached: set[str] | None) -> Iterator[list[RawFile]]:
     group, size = [], 0.0
     files = sorted(files, key=lambda pair: pair[0].cached.name in (cached or ()))  # the slow ones start first
     for index, (file, part) in enumerate(files, 1):
@@ -144,20 +147,20 @@ def _scans(files: list[tuple[RawFile, Part]], cached: set[str] | None) -> Iterat
 
 
 def _power_of_two(amount: int, most: int) -> int:
-    """So many shares of `amount` that none exceeds `most`. Their bounds seldom move as the amount grows."""
+    """Count the shares of `amount` that keep each within `most`, as a power of two so that bounds seldom move."""
     return 1 << (amount // most).bit_length()
 
 
 def _merged(results: list[Settlement]) -> Settlement:
-    whole = Settlement(totals=defaultdict(Totals), spares=defaultdict(Spares))
+    whole = Settlement(totals=defaultdict(Totals), balances=defaultdict(SplitBalance))
     whole.findings = Findings.merged([result.findings for result in results])
     for result in results:
         for table, parts in result.parts.items():
             whole.parts[table] += parts
         for group, totals in result.totals.items():
             whole.totals[group].add(totals)
-        for source, spares in result.spares.items():
-            whole.spares[source].add(spares)
+        for source, balance in result.balances.items():
+            whole.balances[source].add(balance)
         whole.released += result.released
         whole.refused += result.refused
         whole.wanted_bytes += result.wanted_bytes

@@ -14,7 +14,7 @@ _SHOWN_RULES, _SHOWN_CHARACTERS = 3, 200
 
 
 def check_dropped(tables: Tables, findings: Findings, kept: Mapping[str, int]) -> None:
-    """`kept` counts each source's documents. Rows that someone asked to remove count neither way."""
+    """Raise if a source would lose too much, given what each has `kept`. Rows removed on request do not count."""
     limit = tables.home.config.curate.max_dropped_share
     for source in sorted({drops.source for drops in findings.drops}):
         found = [drops for drops in findings.drops if drops.source == source and drops.reason not in rules.ON_REQUEST]
@@ -40,7 +40,7 @@ def check_dropped(tables: Tables, findings: Findings, kept: Mapping[str, int]) -
 
 
 def _show_on_terminal(tables: Tables, worst: list[Drops]) -> None:
-    """Errors and logs are stored where erasure cannot reach, so text goes only to a person."""
+    """Print the examples' text, but only to a terminal: errors and logs are stored where erasure cannot reach."""
     if sys.stderr.isatty():
         texts = excerpts(tables, [example for drops in worst for example in drops.examples], _SHOWN_CHARACTERS)
         for drops in worst:

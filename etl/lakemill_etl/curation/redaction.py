@@ -5,9 +5,9 @@ from typing import TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakemill.hashing import digest
+from lakemill.storage.hashing import digest
 
-Strings = TypeVar("Strings", pa.Array, pa.ChunkedArray)
+TextArray = TypeVar("TextArray", pa.Array, pa.ChunkedArray)
 
 _KEYS = (
     r"(?:AKIA|ASIA)[0-9A-Z]{16}\b",  # AWS
@@ -38,7 +38,10 @@ _NATIONAL = (
 
 
 def _standing_alone(number: str, joints: str, label: str) -> list[tuple[str, str, str]]:
-    """RE2 cannot look around, so a character on each side is matched too. Neighbours share one: hence two passes."""
+    """Make the rules that replace a number unless it is part of a longer one.
+
+    RE2 cannot look around, so a character on each side is matched too. Neighbours share one, hence two passes.
+    """
     pattern = rf"(^|[^\w{joints}])(?:{number})($|[^\w{joints}]|[{joints}]$|[{joints}]\D)"
     return [(number, pattern, rf"\1{label}\2")] * 2
 
@@ -57,11 +60,11 @@ VERSION = digest(_RULES)[:12]
 
 
 def text_version(redacting: bool) -> str:
-    """With a doc_id, this determines the curated text."""
+    """Name how text is rewritten. This and a doc_id together determine the curated text."""
     return VERSION if redacting else "verbatim"
 
 
-def redact(texts: Strings) -> Strings:
+def redact(texts: TextArray) -> TextArray:
     for hint, pattern, replacement in _RULES:
         if hint is None:
             texts = pc.replace_substring_regex(texts, pattern, replacement)

@@ -11,32 +11,32 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-BANDS = 16  # of a MinHash signature
+BANDS = 16  # how many bands a MinHash signature is cut into
 FIRST_SEEN = ("generation", "source", "input", "position")
 DUPLICATES = ("exact_duplicate", "near_duplicate")
 ON_REQUEST = ("excluded", "replaced", "deleted", "tombstone")  # someone asked for these rows to go
 
 
 def id_bytes(doc_ids: pa.ChunkedArray | pa.Array) -> bytes:
-    """The doc_ids back to back, 16 bytes each."""
+    """Pack doc_ids back to back, 16 bytes each."""
     chunks = doc_ids.chunks if isinstance(doc_ids, pa.ChunkedArray) else [doc_ids]
     fixed = (chunk.cast(pa.binary(32)) for chunk in chunks if len(chunk))
     return b"".join(binascii.unhexlify(ids.buffers()[1].slice(32 * ids.offset, 32 * len(ids))) for ids in fixed)
 
 
 def id_words(doc_ids: pa.ChunkedArray | pa.Array) -> np.ndarray:
-    """Each doc_id as four 32-bit words: [documents, 4]."""
+    """Read each doc_id as four 32-bit words: [documents, 4]."""
     return np.frombuffer(id_bytes(doc_ids), ">u4").reshape(-1, 4).astype(np.uint64)
 
 
 def nodes_of(doc_ids: pa.ChunkedArray | pa.Array) -> np.ndarray:
-    """The first 64 bits of each doc_id."""
+    """Take the first 64 bits of each doc_id, which are its node in the graph of near-duplicates."""
     words = id_words(doc_ids)
     return words[:, 0] << np.uint64(32) | words[:, 1]
 
 
 def range_of(hashes: np.ndarray, count: int) -> np.ndarray:
-    """Which of `count` equal ranges each 64-bit hash is in."""
+    """Say which of `count` equal ranges each 64-bit hash is in."""
     return (hashes >> np.uint64(32)) * np.uint64(count) >> np.uint64(32)
 
 
@@ -49,7 +49,7 @@ def grouped(rows: pa.Table, buckets: np.ndarray) -> Iterator[tuple[int, pa.Table
 
 
 def by_doc_id(rows: pa.Table, count: int) -> Iterator[tuple[int, pa.Table]]:
-    """Buckets are ranges of doc_id, so bucket after bucket is one sorted order, however many there are."""
+    """Group rows by range of doc_id, so that bucket after bucket is one sorted order however many there are."""
     return grouped(rows, range_of(nodes_of(rows["doc_id"]), count))
 
 
@@ -97,7 +97,7 @@ def drop_copies(rows: pa.Table) -> pa.Table:
 
 
 def first_of_clusters(members: pa.Table) -> pa.Table:
-    """For each doc_id: the `winner`, seen first among the rows with its `label`, and the size of that `cluster`."""
+    """Give each doc_id its `winner`, the first seen of the rows with its `label`, and that `cluster`'s size."""
     members = members.sort_by([(name, "ascending") for name in ("label", *FIRST_SEEN, "doc_id")])
     starts = np.flatnonzero(~_repeats(members, "label"))
     sizes = np.diff(starts, append=len(members))
@@ -112,7 +112,7 @@ def drop(rows: pa.Table, where: np.ndarray, reason: str) -> pa.Table:
 
 
 def partition(rows: pa.Table) -> tuple[pa.Table, pa.Table]:
-    """The rows that stay, and the rows that are dropped."""
+    """Separate the rows that stay from the rows that are dropped."""
     live = rows["reason"].is_null()
     gone = rows.filter(pc.invert(live))
     return rows.filter(live) if len(gone) else rows, gone

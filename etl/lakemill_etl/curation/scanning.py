@@ -1,4 +1,4 @@
-"""The first tasks: the rows of `raw`, with facts in place of their text, on their way to buckets."""
+"""Curation's first tasks: they read the rows of `raw`, put facts in place of their text, and send them to buckets."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from lakemill.storage import Location
-from lakemill_etl.curation import rules, split
-from lakemill_etl.curation.examining import Examiner, band_keys, facts_of
-from lakemill_etl.curation.plan import Plan
+from lakemill_etl.curation import rules
+from lakemill_etl.curation.annotators.examining import Examiner, facts_of, stored_band_keys
+from lakemill_etl.curation.plan import CurationPlan
+from lakemill_etl.curation.split.assignment import HISTORY
 from lakemill_etl.spark.jobs import Addressed
 from lakemill_etl.tables.parts import below, gathered, read_part
 from lakemill_etl.tables.schemas import SCHEMAS
@@ -25,8 +26,8 @@ Route = Callable[[pa.Table], Addressed]
 class RawFile:
     number: int
     location: Location
-    cached: Location  # where its facts may be
-    ends: Mapping[str, int] | None  # topics: where each input stops
+    cached: Location  # where its facts are cached, if they are
+    ends: Mapping[str, int] | None  # topics: the offset of each partition at which this curation stops
 
 
 def scan(examiner: Examiner, route: Route, files: list[RawFile]) -> Addressed:
@@ -34,9 +35,9 @@ def scan(examiner: Examiner, route: Route, files: list[RawFile]) -> Addressed:
         yield from route(rows)
 
 
-def scan_history(plan: Plan, file: Location) -> Addressed:
+def scan_history(plan: CurationPlan, file: Location) -> Addressed:
     for rows in gathered(read_part(file), _BATCH_BYTES):
-        yield from rules.by_doc_id(rows.cast(split.HISTORY), plan.buckets)
+        yield from rules.by_doc_id(rows.cast(HISTORY), plan.buckets)
 
 
 def after_updates(route: Route, tables: list[pa.Table]) -> Addressed:
@@ -57,7 +58,7 @@ def by_band(count: int, exclude: list[str], rows: pa.Table) -> Iterator[tuple[in
     live, _ = rules.partition(rules.drop_judged(rules.drop_excluded(rows, exclude)))
     if len(live):
         nodes, first = np.unique(rules.nodes_of(live["doc_id"]), return_index=True)
-        keys = band_keys(live)[first].ravel()
+        keys = stored_band_keys(live)[first].ravel()
         bands = pa.table({"key": keys, "node": np.repeat(nodes, rules.BANDS)}).filter(keys != 0)
         yield from rules.grouped(bands, rules.range_of(keys[keys != 0], count))
 

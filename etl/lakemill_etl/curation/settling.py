@@ -6,13 +6,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakemill_etl.curation import rules, split
+from lakemill_etl.curation import rules
 from lakemill_etl.curation.findings import Findings
-from lakemill_etl.curation.plan import Plan
-from lakemill_etl.curation.split import Spares
+from lakemill_etl.curation.plan import CurationPlan
+from lakemill_etl.curation.split.assignment import (
+    HISTORY,
+    TRAIN,
+    VALIDATION,
+    Assignment,
+    SplitBalance,
+    assign,
+    extend_history,
+)
 from lakemill_etl.curation.writing import reusable
 from lakemill_etl.spark.jobs import Addressed
-from lakemill_etl.tables.parts import Part, write_part
+from lakemill_etl.tables.parts import PartFile, write_part
 from lakemill_etl.tables.schemas import SCHEMAS
 
 _WINNERS = pa.schema({"doc_id": pa.string(), "winner": pa.string(), "cluster": pa.int64()})
@@ -20,7 +28,7 @@ _WINNERS = pa.schema({"doc_id": pa.string(), "winner": pa.string(), "cluster": p
 
 @dataclass
 class Totals:
-    """One source's documents in one split."""
+    """The count, size and hash of one source's documents in one split."""
 
     documents: int = 0
     text_bytes: int = 0  # as ingested
@@ -34,17 +42,19 @@ class Totals:
 
 @dataclass
 class Settlement:
-    parts: dict[str, list[Part]] = field(default_factory=lambda: {"curated": [], "dropped": [], "history": []})
+    """What curation decided for one bucket, or for all of them merged."""
+
+    parts: dict[str, list[PartFile]] = field(default_factory=lambda: {"curated": [], "dropped": [], "history": []})
     totals: dict[tuple[str, str], Totals] = field(default_factory=dict)
-    spares: dict[str, Spares] = field(default_factory=dict)
+    balances: dict[str, SplitBalance] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
     released: int = 0
     refused: int = 0
-    wanted_bytes: int = 0  # of the kept rows that are in none of parts["curated"]
+    wanted_bytes: int = 0  # the text size of the kept rows that are in none of parts["curated"] yet
 
 
-def gather_clusters(plan: Plan, tables: list[pa.Table]) -> Addressed:
-    """Send the rows that have near-duplicates to meet them."""
+def gather_clusters(plan: CurationPlan, tables: list[pa.Table]) -> Addressed:
+    """Send each row that has near-duplicates to its cluster's bucket."""
     labels, rows = _having("label", tables), _having("reason", tables)
     if labels and rows:
         nodes = pa.array(rules.nodes_of(rows["doc_id"]))
@@ -54,21 +64,21 @@ def gather_clusters(plan: Plan, tables: list[pa.Table]) -> Addressed:
         yield from rules.grouped(members, members["label"].to_numpy() % np.uint64(plan.buckets))
 
 
-def name_winners(plan: Plan, tables: list[pa.Table]) -> Addressed:
+def name_winners(plan: CurationPlan, tables: list[pa.Table]) -> Addressed:
     if tables:
         yield from rules.by_doc_id(rules.first_of_clusters(pa.concat_tables(tables)), plan.buckets)
 
 
-def settle(plan: Plan, bucket: int, tables: list[pa.Table]) -> tuple[Settlement, Addressed]:
-    """Writes `dropped` and the history, and asks each file of `raw` for the rows that no curated file has yet."""
+def settle(plan: CurationPlan, bucket: int, tables: list[pa.Table]) -> tuple[Settlement, Addressed]:
+    """Decide a bucket's rows, write `dropped` and the split history, and list the rows that `curated` still lacks."""
     result, wanted = Settlement(), None
-    history = _having("state", tables) or split.HISTORY.empty_table()
+    history = _having("state", tables) or HISTORY.empty_table()
     if rows := _having("reason", tables):
         kept, dropped = _decided(plan, rows, _having("winner", tables) or _WINNERS.empty_table())
-        assignment = split.assign(kept["doc_id"], history, plan.settings.validation_fraction, plan.chosen)
+        assignment = assign(kept["doc_id"], history, plan.settings.validation_fraction, plan.chosen)
         result.released, result.refused = assignment.released, assignment.refused
-        history = split.extend_history(history, kept["doc_id"], assignment.states)
-        splits = pc.if_else(pa.array(assignment.states == split.TRAIN), split.TRAIN, split.VALIDATION)
+        history = extend_history(history, kept["doc_id"], assignment.states)
+        splits = pc.if_else(pa.array(assignment.states == TRAIN), TRAIN, VALIDATION)
         kept = kept.append_column("split", splits)
         _count_kept(kept, assignment, result)
         result.findings = Findings.of(kept, dropped, plan.raw)
@@ -78,22 +88,22 @@ def settle(plan: Plan, bucket: int, tables: list[pa.Table]) -> tuple[Settlement,
         result.parts["curated"], present = reusable(plan, bucket, kept)
         wanted = kept.select(["file", "row", "split"]).filter(~present)
         result.wanted_bytes = int(kept["size"].to_numpy()[~present].sum())
-    result.parts["history"] = write_part(plan.folders["history"], history.sort_by("doc_id"), split.HISTORY, ("splits",))
+    result.parts["history"] = write_part(plan.folders["history"], history.sort_by("doc_id"), HISTORY, ("splits",))
     return result, rules.grouped(wanted, wanted["file"].to_numpy()) if wanted else ()
 
 
 def _having(column: str, tables: list[pa.Table]) -> pa.Table | None:
-    """A bucket holds several kinds of table, which their columns tell apart."""
+    """Join the tables that have this column. A bucket holds several kinds, which their columns tell apart."""
     chosen = [table for table in tables if column in table.column_names]
     return pa.concat_tables(chosen).combine_chunks() if chosen else None
 
 
-def _filtered(plan: Plan, rows: pa.Table) -> pa.Table:
+def _filtered(plan: CurationPlan, rows: pa.Table) -> pa.Table:
     return rules.drop_judged(rules.drop_excluded(rows, plan.settings.exclude))
 
 
-def _decided(plan: Plan, rows: pa.Table, winners: pa.Table) -> tuple[pa.Table, pa.Table]:
-    """The kept rows, with the size of their `cluster`, and the dropped ones, with `duplicate_of`. Both are in order."""
+def _decided(plan: CurationPlan, rows: pa.Table, winners: pa.Table) -> tuple[pa.Table, pa.Table]:
+    """Return, sorted, the kept rows with their `cluster` size, and the dropped ones with `duplicate_of`."""
     rows = _filtered(plan, rows)
     rows = rules.in_order(rows) if plan.settings.dedup == "none" else rules.drop_copies(rows)
     near = pc.index_in(rows["doc_id"], winners["doc_id"].combine_chunks())
@@ -107,8 +117,8 @@ def _decided(plan: Plan, rows: pa.Table, winners: pa.Table) -> tuple[pa.Table, p
     return kept, rules.in_order(dropped)
 
 
-def _count_kept(kept: pa.Table, assignment: split.Assignment, result: Settlement) -> None:
-    trained, words, sizes = assignment.states == split.TRAIN, rules.id_words(kept["doc_id"]), kept["size"].to_numpy()
+def _count_kept(kept: pa.Table, assignment: Assignment, result: Settlement) -> None:
+    trained, words, sizes = assignment.states == TRAIN, rules.id_words(kept["doc_id"]), kept["size"].to_numpy()
     for source in pc.unique(kept["source"]).to_pylist():
         mine = pc.equal(kept["source"], source).to_numpy()
         train, held_out = (
@@ -116,10 +126,10 @@ def _count_kept(kept: pa.Table, assignment: split.Assignment, result: Settlement
         )
         never_trained, releasable = (
             kept["doc_id"].take(np.flatnonzero(mine & able)[:1]).to_pylist()
-            for able in (trained & assignment.untrained, assignment.states == split.VALIDATION)
+            for able in (trained & assignment.untrained, assignment.states == VALIDATION)
         )
-        result.spares[source] = Spares(train, held_out, never_trained, releasable)
-        for name, side in ((split.TRAIN, mine & trained), (split.VALIDATION, mine & ~trained)):
+        result.balances[source] = SplitBalance(train, held_out, never_trained, releasable)
+        for name, side in ((TRAIN, mine & trained), (VALIDATION, mine & ~trained)):
             if side.any():
                 sums = tuple(words[side].sum(axis=0).tolist())
                 result.totals[source, name] = Totals(int(side.sum()), int(sizes[side].sum()), sums)

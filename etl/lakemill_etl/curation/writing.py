@@ -1,4 +1,4 @@
-"""The files of `curated`. Those whose rows all stay are kept, and only the text of other rows is moved."""
+"""Writing the files of `curated`. Those whose rows all stay are kept, and only the text of other rows is moved."""
 
 from collections import defaultdict
 
@@ -8,19 +8,19 @@ import pyarrow.compute as pc
 
 from lakemill.errors import LakemillError
 from lakemill_etl.curation import rules
-from lakemill_etl.curation.plan import Plan
+from lakemill_etl.curation.plan import CurationPlan
 from lakemill_etl.curation.redaction import redact
 from lakemill_etl.spark.jobs import Addressed
-from lakemill_etl.tables.parts import Part, gathered, read_part, write_part
+from lakemill_etl.tables.parts import PartFile, gathered, read_part, write_part
 from lakemill_etl.tables.schemas import SCHEMAS
 
-_MOST_FILES = 8  # of one source, split and range: then the small ones are merged
+_MOST_FILES = 8  # at this many files of one source, split and range, the small ones are merged
 _BATCH_BYTES = 32 << 20
 _FROM_RAW = pa.schema(column for column in SCHEMAS["curated"] if column.name != "split")
 
 
-def reusable(plan: Plan, bucket: int, kept: pa.Table) -> tuple[list[Part], np.ndarray]:
-    """The earlier files that hold only rows of `kept`, and which rows those are."""
+def reusable(plan: CurationPlan, bucket: int, kept: pa.Table) -> tuple[list[PartFile], np.ndarray]:
+    """Find the earlier files that hold only rows of `kept`, and mark the rows that they hold."""
     present, found = np.zeros(len(kept), bool), []
     for part, file in plan.earlier:
         low, high = (int(doc_id[:8], 16) * plan.ranges >> 32 for doc_id in part.id_range or ("0" * 8, "f" * 8))
@@ -47,8 +47,8 @@ def reusable(plan: Plan, bucket: int, kept: pa.Table) -> tuple[list[Part], np.nd
     return parts, present
 
 
-def fetch(plan: Plan, buckets: int, tables: list[pa.Table]) -> Addressed:
-    """The wanted rows of `raw`, with their text, each sent to where its range is written."""
+def fetch(plan: CurationPlan, buckets: int, tables: list[pa.Table]) -> Addressed:
+    """Read the wanted rows of `raw` with their text, and send each to the task that writes its range."""
     files = rules.grouped(wanted := pa.concat_tables(tables), wanted["file"].to_numpy()) if tables else ()
     pieces = (rows for number, wanted in files for rows in _wanted_rows(plan, number, wanted.sort_by("row")))
     for rows in gathered(pieces, _BATCH_BYTES):
@@ -58,7 +58,7 @@ def fetch(plan: Plan, buckets: int, tables: list[pa.Table]) -> Addressed:
         yield from rules.grouped(rows.combine_chunks(), ranges % np.uint64(buckets))
 
 
-def write(plan: Plan, _bucket: int, tables: list[pa.Table]) -> list[Part]:
+def write(plan: CurationPlan, _bucket: int, tables: list[pa.Table]) -> list[PartFile]:
     if not tables:
         return []
     rows = pa.concat_tables(tables).combine_chunks()
@@ -73,7 +73,7 @@ def write(plan: Plan, _bucket: int, tables: list[pa.Table]) -> list[Part]:
     return parts
 
 
-def _wanted_rows(plan: Plan, number: int, wanted: pa.Table) -> list[pa.Table]:
+def _wanted_rows(plan: CurationPlan, number: int, wanted: pa.Table) -> list[pa.Table]:
     numbers, start, found = wanted["row"].to_numpy(), 0, []
     for rows in read_part(plan.raw[number], _FROM_RAW.names):
         first, last = np.searchsorted(numbers, [start, start + len(rows)])

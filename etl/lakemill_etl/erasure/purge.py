@@ -6,16 +6,16 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakemill.erasures import ERASED, Erasure
-from lakemill.hashing import digest
-from lakemill_etl import expiry
+from lakemill.lineage.erasures import ERASED, Erasure
+from lakemill.storage.hashing import digest
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion import outcome
 from lakemill_etl.ingestion.ledger import Ledger
 from lakemill_etl.lineage import retired
-from lakemill_etl.lineage.search import Row, all_files, among, search, search_each
+from lakemill_etl.lineage.search import ColumnValues, all_files, among, search, search_each
+from lakemill_etl.maintenance import expiry
 from lakemill_etl.readers.rows import doc_id
-from lakemill_etl.tables.parts import Part, PartWriter, read_part, write_part
+from lakemill_etl.tables.parts import PartFile, PartWriter, read_part, write_part
 from lakemill_etl.tables.schemas import SCHEMAS
 from lakemill_etl.tables.store import Tables
 
@@ -59,7 +59,7 @@ class Purge:
             self._tables.commit(table, new, old, summary={"lakemill.writer": "erase"})
 
     def _purge_source(self, source: str) -> None:
-        """Erased rows of `raw` move to `rejects`, so that read = accepted + rejected still holds."""
+        """Move a source's erased rows from `raw` to `rejects`, so that read = accepted + rejected still holds."""
         tables, raw = self._tables, self._tables.load("raw")
         ledger = ledgers.read_ledger(tables, raw, source)
         held = [part for part in tables.parts(raw) if part.partition[0] == source]
@@ -86,8 +86,8 @@ class Purge:
         ledger = self._account(source, ledger, successors, removed)
         ledgers.commit_source(tables, raw, source, ledger, added, [part for part in held if part.uri in old], "erase")
 
-    def _shadowing(self, source: str, held: list[Part], tainted: set[str]) -> pa.Array:
-        """The keys of a keyed topic that have other messages, which an erased one must go on replacing."""
+    def _shadowing(self, source: str, held: list[PartFile], tainted: set[str]) -> pa.Array:
+        """Find the keys of a keyed topic that have other messages, which an erased one must go on replacing."""
         keys: set[str] = set()
         if any(each.name == source and each.kafka and each.kafka.keyed for each in self._tables.home.config.sources):
             columns = ["doc_id", "update_key"]
@@ -97,8 +97,10 @@ class Purge:
             keys = {row["update_key"] for row in rows if row["doc_id"] not in gone}
         return pa.array(list(keys), pa.string())
 
-    def _account(self, source: str, ledger: Ledger, successors: dict[Part, list[Part]], removed: list[Row]) -> Ledger:
-        by_input: dict[str, list[Row]] = defaultdict(list)
+    def _account(
+        self, source: str, ledger: Ledger, successors: dict[PartFile, list[PartFile]], removed: list[ColumnValues]
+    ) -> Ledger:
+        by_input: dict[str, list[ColumnValues]] = defaultdict(list)
         for row in removed:
             by_input[row["input"]].append(row)
         inputs = dict(ledger.inputs)
@@ -130,7 +132,7 @@ class Purge:
             rows, reason=pc.if_else(mask, ERASED, rows["reason"]), detail=pc.if_else(mask, _DETAIL, rows["detail"])
         )
 
-    def _rewrite(self, table: str, part: Part, change: Callable[[pa.Table], pa.Table]) -> list[Part]:
+    def _rewrite(self, table: str, part: PartFile, change: Callable[[pa.Table], pa.Table]) -> list[PartFile]:
         with PartWriter(self._tables.data(table), SCHEMAS[table], part.partition) as writer:
             for rows in read_part(self._tables.home.locate(part.uri)):
                 writer.write(change(rows))

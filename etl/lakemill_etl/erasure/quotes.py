@@ -7,17 +7,17 @@ from collections.abc import Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakemill.home import Home
-from lakemill.runs import Run
+from lakemill.lineage.erasures import REMOVED
+from lakemill.pipeline.runs import Run
+from lakemill.storage.home import Home
 
-REMOVED = "[removed by lakemill erase]"
 _OPENING, _SHORTEST = 24, 8  # letters and digits
 _OPENINGS_AT_ONCE = 500
 _NOT_ALPHANUMERIC = r"[^\pL\pN]+"
 
 
 class Quotes:
-    """Messages quote a document from its start. Spacing, punctuation, case and escapes do not hide that."""
+    """Finds the lines that quote the start of some documents, whatever their spacing, case and escapes."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         spellings = [spelling for text in texts for spelling in (text[:200], repr(text[:200]), json.dumps(text[:200]))]

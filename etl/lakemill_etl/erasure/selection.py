@@ -1,37 +1,23 @@
 """Finding what an erasure is to remove, in every snapshot and in shards that have outlived theirs."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
 from fnmatch import translate
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakemill.erasures import ERASED, ErasedRow, Selector, hashed_key
+from lakemill.lineage.documents import DocumentRow, RejectRow
+from lakemill.lineage.erasures import ERASED, Selection, Selector, hashed_key
 from lakemill_etl.erasure.shards import ids_containing
 from lakemill_etl.lineage.retired import retired_files
-from lakemill_etl.lineage.search import NAMING, Row, Test, among, current_files, either, search, stored_files
+from lakemill_etl.lineage.search import NAMING, RowFilter, among, current_files, either, search, stored_files
 from lakemill_etl.readers.rows import doc_id
 from lakemill_etl.tables.store import Tables
 
 _TOMBSTONE = doc_id(b"")
-
-
-@dataclass(frozen=True)
-class Selection:
-    documents: list[Row]  # with the columns of NAMING: every copy of each chosen text
-    rejects: list[Row]  # with source and origin
-    blocked_keys: list[str]
-
-    @property
-    def doc_ids(self) -> set[str]:
-        return {row["doc_id"] for row in self.documents}
-
-    def audit_rows(self) -> list[ErasedRow]:
-        return [
-            ErasedRow(**row, key_hash=hashed_key(row["source"], row["key"]) if row.get("key") is not None else None)
-            for row in self.documents + self.rejects
-        ]
+_RowT = TypeVar("_RowT", DocumentRow, RejectRow)
 
 
 def select(tables: Tables, selector: Selector) -> Selection:
@@ -51,28 +37,29 @@ def select(tables: Tables, selector: Selector) -> Selection:
         doc_ids = {row["doc_id"] for row in search(tables, raw + retired, NAMING, test)}
     doc_ids.discard(_TOMBSTONE)
 
-    documents = _distinct(search(tables, raw + retired, NAMING, among("doc_id", doc_ids)))
+    copies = search(tables, raw + retired, NAMING, among("doc_id", doc_ids))
+    documents = _distinct(DocumentRow(**row) for row in copies)
     columns = ["source", "origin", "reason", "detail"]
-    rejects = search(tables, stored_files(tables, "rejects"), columns, rejected, omit=["detail"])
-    rejects = _distinct([{name: row[name] for name in columns[:2]} for row in rejects if row["reason"] != ERASED])
+    refused = search(tables, stored_files(tables, "rejects"), columns, rejected, omit=["detail"])
+    rejects = _distinct(RejectRow(**row) for row in refused if row["reason"] != ERASED)
     return Selection(documents, rejects, _keys_to_block(tables, documents, doc_ids))
 
 
-def _keys_to_block(tables: Tables, documents: list[Row], doc_ids: set[str]) -> list[str]:
-    """Not those that another document still goes by, such as a corrected version of an erased one."""
-    keys = {(row["source"], row["key"]) for row in documents if row["key"] is not None}
-    namesakes = search(tables, current_files(tables, "raw"), NAMING, among("key", {key for _, key in keys}))
+def _keys_to_block(tables: Tables, documents: list[DocumentRow], doc_ids: set[str]) -> list[str]:
+    """Hash the documents' keys, but for those that another document still has, such as a corrected version."""
+    keys = {(row.source, row.key) for row in documents if row.key is not None}
+    same_key = search(tables, current_files(tables, "raw"), NAMING, among("key", {key for _, key in keys}))
     gone = doc_ids | {_TOMBSTONE}
-    keys -= {(row["source"], row["key"]) for row in namesakes if row["doc_id"] not in gone}
+    keys -= {(row["source"], row["key"]) for row in same_key if row["doc_id"] not in gone}
     return sorted(hashed_key(source, key) for source, key in keys)
 
 
-def _containing(column: str, text: str) -> Test:
+def _containing(column: str, text: str) -> RowFilter:
     return lambda rows: pc.match_substring(rows[column], text)
 
 
-def _at(glob: str) -> Test:
-    """Matches an origin, or all the rows of a file or partition. A name with brackets also matches as it stands."""
+def _at(glob: str) -> RowFilter:
+    """Match an origin, or all the rows of a file or partition. A name with brackets also matches as it stands."""
     pattern = re.compile(f"{translate(glob)}|{re.escape(glob)}\\Z")
 
     def test(rows: pa.Table) -> pa.Array:
@@ -83,5 +70,5 @@ def _at(glob: str) -> Test:
     return test
 
 
-def _distinct(rows: list[Row]) -> list[Row]:
-    return sorted({tuple(row.values()): row for row in rows}.values(), key=lambda row: (row["source"], row["origin"]))
+def _distinct(rows: Iterable[_RowT]) -> list[_RowT]:
+    return sorted(dict.fromkeys(rows), key=lambda row: (row.source, row.origin))

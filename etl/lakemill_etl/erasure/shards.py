@@ -1,41 +1,42 @@
 """Erasure in token shards. A document's tokens become end tokens, so that every other one keeps its place."""
 
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import cache
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from lakemill.artifacts import Tokenized
-from lakemill.cache import read_manifest
-from lakemill.home import Home
+from lakemill.errors import LakemillError
 from lakemill.indexed.samples import StoredShard
-from lakemill.lineage.sidecars import Sidecars
-from lakemill.model_records import all_model_records
-from lakemill.runs import Run
-from lakemill.storage import Location
+from lakemill.indexed.sidecars import Sidecars
+from lakemill.pipeline.results import StoredResults
+from lakemill.registry.model_records import all_model_records
+from lakemill.storage.artifacts import Shard, Tokenized
+from lakemill.storage.home import Home
 
 
-def erase_from_shards(home: Home, doc_ids: Collection[str]) -> None:
-    known, sidecars = _known(home), Sidecars(home)
+def erase_from_shards(stored: StoredResults, doc_ids: Collection[str]) -> None:
+    home = stored.home
+    sidecars = Sidecars(home)
+    known = _known(stored, sidecars)
     tainted = {prefix: found for prefix in known if len(found := sidecars.find(prefix, doc_ids))}
-    for manifest, result in _published(home):  # first, so that no run takes these shards for what they were
-        if any(shard.prefix in tainted for shard in result.shards):
-            manifest.delete()
+    for file, manifest in stored.manifests():  # first, so that no run takes these shards for what they were
+        if any(shard.prefix in tainted for shard in manifest.outcome.read(Tokenized).shards):
+            file.delete()
     for prefix, numbers in tainted.items():
         _blank(home, prefix, sidecars, numbers, known[prefix].eod_id)
     # What no result lists is from an abandoned attempt, and may lack the sidecar that would tell what it holds.
-    for info in list((home.stages / "tokenize").walk()):
+    for info in list(stored.folder.walk()):
         if info.uri.rpartition(".")[0] not in known and not info.uri.endswith((".json", ".idx", ".ids")):
             home.locate(info.uri).delete()
 
 
 def ids_containing(home: Home, among: Collection[str], text: str) -> set[str]:
-    """Which of these documents, whose text is in no table any more, hold `text` in some shard."""
+    """Find which of these documents, whose text is in no table any more, hold `text` in some shard."""
     sidecars, found = Sidecars(home), set()
     load = cache(lambda uri: Tokenizer.from_buffer(home.locate(uri).read_bytes()))
-    for prefix, result in _known(home).items() if among else ():
+    for prefix, result in _known(StoredResults(home, Tokenized.stage), sidecars).items() if among else ():
         if len(numbers := sidecars.find(prefix, among)):
             shard, tokenizer = StoredShard(prefix, home.locate), load(result.tokenizer)
             holders = (number for number in numbers.tolist() if text in tokenizer.decode(shard[number].tolist()))
@@ -43,24 +44,26 @@ def ids_containing(home: Home, among: Collection[str], text: str) -> set[str]:
     return found
 
 
-def _published(home: Home) -> Iterator[tuple[Location, Tokenized]]:
-    for entry in (home.stages / "tokenize").children():
-        if entry.name.isalnum() and (manifest := read_manifest(entry / "manifest.json")):
-            yield entry / "manifest.json", manifest.outcome.read(Tokenized)
+def _known(stored: StoredResults, sidecars: Sidecars) -> dict[str, Tokenized]:
+    """Map the shards of finished results, as far as they still have their tokens, each to a result that lists it."""
+    results = [manifest.outcome.read(Tokenized) for _, manifest in stored.manifests()]
+    results += [record.tokenized for record in all_model_records(stored.home)]
+    results += [record.outcome.read(Tokenized) for _, record in stored.records()]
+    files = {info.uri for info in stored.folder.walk()}
 
+    @cache
+    def is_whole(shard: Shard) -> bool:
+        """Tell whether the sidecars can say what the shard holds, and where. If not, its tokens must all go."""
+        try:
+            return sidecars.count(shard.prefix) == shard.documents == len(sidecars.index(shard.prefix).lengths)
+        except LakemillError:
+            return False
 
-def _known(home: Home) -> dict[str, Tokenized]:
-    """The shards of finished results that still have their tokens, each with a result that lists it."""
-    results = [result for _, result in _published(home)] + [record.tokenized for record in all_model_records(home)]
-    for run in Run.newest_first(home):
-        if (record := run.records().get("tokenize")) and record.done and not record.halts:
-            results.append(record.outcome.read(Tokenized))
-    stored = {info.uri for info in (home.stages / "tokenize").walk()}
     return {
         shard.prefix: result
         for result in results
         for shard in result.shards
-        if {f"{shard.prefix}.{suffix}" for suffix in ("bin", "idx", "ids")} <= stored
+        if {f"{shard.prefix}.{suffix}" for suffix in ("bin", "idx", "ids")} <= files and is_whole(shard)
     }
 
 

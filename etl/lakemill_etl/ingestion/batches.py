@@ -8,7 +8,7 @@ from lakemill_etl.tables.schemas import SCHEMAS
 
 
 class RowBuffer:
-    """Holds rows as tuples of `columns`. Every other column has one value throughout: a constant's, or null."""
+    """Collects rows as tuples of `columns`. `take` fills the table's other columns with constants, or with null."""
 
     def __init__(self, table: str, columns: tuple[str, ...]) -> None:
         self._schema, self._columns = SCHEMAS[table], columns

@@ -11,11 +11,11 @@ from pyiceberg.table.metadata import TableMetadata
 
 from lakemill.config.sources import Source
 from lakemill.errors import UsageError
-from lakemill.hashing import digest
-from lakemill.home import Home
-from lakemill_etl.ingestion.tasks import Piece
+from lakemill.storage.hashing import digest
+from lakemill.storage.home import Home
+from lakemill_etl.ingestion.tasks import FilePiece
 from lakemill_etl.readers.parquet_rows import batch_rows, find_columns, without_text
-from lakemill_etl.readers.rows import ReadOptions, Row
+from lakemill_etl.readers.rows import ParsedRow, ReadOptions
 from lakemill_etl.tables.catalog import catalog_errors, connect, describe
 
 
@@ -36,8 +36,8 @@ def load_table(home: Home, source: Source) -> Table:
     return table
 
 
-def table_pieces(home: Home, source: Source, snapshot_id: int | None) -> dict[str, tuple[str, Piece]]:
-    """Each data file's version and rows, by name."""
+def table_pieces(home: Home, source: Source, snapshot_id: int | None) -> dict[str, tuple[str, FilePiece]]:
+    """Map the name of each data file in a snapshot to its version, and to the piece that reads its rows."""
     table, options = load_table(home, source), ReadOptions.of(source, home.config.ingest)
     try:
         tasks = table.scan(snapshot_id=snapshot_id).plan_files() if snapshot_id else []
@@ -52,7 +52,7 @@ def table_pieces(home: Home, source: Source, snapshot_id: int | None) -> dict[st
         name = task.file.file_path.removeprefix(f"{table.location()}/")
         version = digest([columns, sorted(file.file_path for file in task.delete_files)])
         rows = partial(_rows, metadata, table.io, task, options)
-        pieces[name] = version, Piece(name, task.file.file_size_in_bytes, rows)
+        pieces[name] = version, FilePiece(name, task.file.file_size_in_bytes, rows)
     return dict(sorted(pieces.items()))
 
 
@@ -60,7 +60,9 @@ def _columns(metadata: TableMetadata, options: ReadOptions) -> list[str]:
     return sorted({path[0] for path in find_columns(metadata.schema().as_arrow(), options) if path})
 
 
-def _rows(metadata: TableMetadata, io: FileIO, task: FileScanTask, options: ReadOptions) -> Generator[Row, None, None]:
+def _rows(
+    metadata: TableMetadata, io: FileIO, task: FileScanTask, options: ReadOptions
+) -> Generator[ParsedRow, None, None]:
     from pyiceberg.io.pyarrow import ArrowScan  # it applies delete files, and follows renamed columns
 
     schema = metadata.schema().as_arrow()

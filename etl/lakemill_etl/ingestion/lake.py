@@ -1,24 +1,24 @@
 """Bringing `raw` and `rejects` up to date with one source's files."""
 
 import logging
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from lakemill.config.sources import Source
-from lakemill.erasures import Blocklist
 from lakemill.errors import LakemillError
-from lakemill.hashing import digest
+from lakemill.lineage.erasures import Blocklist
+from lakemill.storage.hashing import digest
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.batches import RowBuffer
 from lakemill_etl.ingestion.iceberg_source import table_pieces
-from lakemill_etl.ingestion.ledger import Input, Ledger
+from lakemill_etl.ingestion.ledger import InputProgress, Ledger
 from lakemill_etl.ingestion.listing import Listing, decoded, is_excluded
 from lakemill_etl.ingestion.outcome import Tally, check_field, check_share
-from lakemill_etl.ingestion.pieces import File, cut, pack
-from lakemill_etl.ingestion.tasks import Holding, Piece, PieceResult, PurgeTask, ReadTask, purge, read_pieces
+from lakemill_etl.ingestion.pieces import LakeFile, cut, pack
+from lakemill_etl.ingestion.tasks import FilePiece, PartAndInputs, PieceResult, PurgeTask, ReadTask, purge, read_pieces
 from lakemill_etl.readers.encoding import GUESSED
 from lakemill_etl.readers.rows import WHOLE_FILE, ReadOptions, Reject, display
 from lakemill_etl.spark.jobs import run_each
-from lakemill_etl.tables.parts import Part, write_part
+from lakemill_etl.tables.parts import PartFile, write_part
 from lakemill_etl.tables.schemas import SCHEMAS
 from lakemill_etl.tables.store import Tables, retrying
 
@@ -31,20 +31,20 @@ def place_of(source: Source) -> str:
 
 @dataclass
 class _Rows:
-    """One table's share of an update."""
+    """What an update changes in one table: the files that it wrote, and the inputs whose rows must go."""
 
-    written: list[Holding] = field(default_factory=list)
+    written: list[PartAndInputs] = field(default_factory=list)
     void: set[str] = field(default_factory=set)  # inputs whose rows in `written` do not count
     outdated: set[str] = field(default_factory=set)  # inputs whose earlier rows go
 
 
 class LakeUpdate:
-    """First `read`, which changes nothing that anyone sees; then `check`; then `commit`."""
+    """Ingests one source's changed files. Call `read`, `check` and `commit`; only the last changes a table."""
 
     def __init__(self, tables: Tables, source: Source, listing: Listing) -> None:
         self._tables, self._home, self.source, self._listing = tables, tables.home, source, listing
         self._options = ReadOptions.of(source, self._home.config.ingest)
-        self._settings = digest(asdict(self._options))[:12]
+        self._settings = self._options.content_id[:12]
         raw = tables.load("raw")
         self._started_from = ledgers.pointer(raw, source.name)
         stored = ledgers.read_ledger(tables, raw, source.name)
@@ -53,6 +53,7 @@ class LakeUpdate:
         self._inputs = dict(self._before.inputs)
         self._raw, self._rejects = _Rows(), _Rows()
         self._failures: dict[str, Reject] = {}
+        self._sent = False  # a commit has been tried, and the table may list the written files
         self.tally = Tally()
         self.files_read = self.files_removed = 0
 
@@ -84,7 +85,8 @@ class LakeUpdate:
         check_share(config, self.source, self.tally, has_documents=any(item.accepted for item in inputs))
 
     def abandon(self) -> None:
-        for part, _ in self._raw.written + self._rejects.written:
+        """Delete the files that were written, unless they may have been committed."""
+        for part, _ in () if self._sent else self._raw.written + self._rejects.written:
             self._tables.discard(part)
 
     def commit(self) -> None:
@@ -104,16 +106,16 @@ class LakeUpdate:
 
         def attempt() -> None:
             table = tables.load("raw")
-            if ledgers.pointer(table, name) == self._started_from:
-                ledgers.commit_source(tables, table, name, ledger, after - before, before - after, "lake")
-            elif ledgers.read_ledger(tables, table, name) != ledger:  # else our commit landed, and its answer was lost
+            if ledgers.pointer(table, name) != self._started_from:
                 raise LakemillError(f'Another run ingested source "{name}" meanwhile. Run this one again.')
+            self._sent = True
+            ledgers.commit_source(tables, table, name, ledger, after - before, before - after, "lake")
 
         with ledgers.writers_lease(tables):
             retrying(attempt)
 
-    def _changes(self) -> tuple[dict[str, str], list[Piece]]:
-        """Every input's present version, and the pieces of those that are new or changed."""
+    def _changes(self) -> tuple[dict[str, str], list[FilePiece]]:
+        """Return every input's present version, and the pieces to read of the inputs that are new or changed."""
 
         def is_new(name: str) -> bool:
             return self._moved or name not in self._inputs or self._inputs[name].version != versions[name]
@@ -127,7 +129,7 @@ class LakeUpdate:
             path = decoded(encoded)
             versions[name := display(path)] = f"{version} {self._settings}"
             if is_new(name):
-                files.append(File(name, root / path, size, self._options))
+                files.append(LakeFile(name, root / path, size, self._options))
         return versions, cut(self._home.config.spark, files)
 
     def _forget_vanished(self, present: set[str]) -> None:
@@ -144,7 +146,7 @@ class LakeUpdate:
 
     def _account(self, name: str, results: list[PieceResult], version: str, generation: int) -> Reject | None:
         """Note what reading one file gave, and return the reason if it is rejected whole."""
-        earlier = self._inputs.get(name, Input())
+        earlier = self._inputs.get(name, InputProgress())
         vanished = any(result.vanished for result in results)
         failure = next((result.failure for result in results if result.failure), None)
         if vanished or failure:  # its earlier rows stay until a readable version replaces them
@@ -167,7 +169,7 @@ class LakeUpdate:
             generation = earlier.generation
         else:
             self._raw.outdated.add(name)
-        self._inputs[name] = Input(
+        self._inputs[name] = InputProgress(
             version=version,
             digest=content,
             generation=generation,
@@ -177,8 +179,8 @@ class LakeUpdate:
         )
         return None
 
-    def _settle(self, table: str, held: list[Part], rows: _Rows) -> list[Holding]:
-        """The files that the table is to hold: the old and the new, less the rows that go."""
+    def _settle(self, table: str, held: list[PartFile], rows: _Rows) -> list[PartAndInputs]:
+        """Return the files that the table is to hold, after rewriting those in which only some rows stay."""
         old = [(part, self._before.holds.get(part.uri, []), rows.outdated) for part in held]
         new = [(part, names, rows.void) for part, names in rows.written]
         kept, tasks, survivors = [], [], []
@@ -196,7 +198,7 @@ class LakeUpdate:
                 self._tables.discard(part)
         return kept + [(part, names) for parts, names in zip(rewritten, survivors, strict=True) for part in parts]
 
-    def _write_failures(self) -> list[Holding]:
+    def _write_failures(self) -> list[PartAndInputs]:
         if not self._failures:
             return []
         buffer = RowBuffer("rejects", ("origin", "input", "reason", "detail"))

@@ -3,43 +3,47 @@
 import gzip
 import uuid
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Literal
 
 from pyiceberg.table import Table
 
-from lakemill.artifacts import Record
-from lakemill.hashing import digest
-from lakemill.home import Home
-from lakemill.leases import Lease
-from lakemill_etl.ingestion.outcome import Landed
-from lakemill_etl.tables.parts import Part
+from lakemill.storage.artifacts import Record
+from lakemill.storage.hashing import digest
+from lakemill.storage.home import Home
+from lakemill.storage.leases import Lease
+from lakemill.storage.records import read_record
+from lakemill_etl.ingestion.result import Landed
+from lakemill_etl.tables.parts import PartFile
 from lakemill_etl.tables.store import Tables, existing_table, retrying
 
 PREFIX = "lakemill.source."
-_GENERATION = "lakemill.generation"  # a property of `curated`: the one that new rows get
+_GENERATION = "lakemill.generation"  # a property of `curated`: the generation that new rows of `raw` get
 
 
-class Input(Record):
-    """What one file, or one partition of a topic, has given."""
+class InputProgress(Record):
+    """How far one input, a file or a topic's partition, has been read, and what it has given."""
 
     digest: str = ""  # changes when its accepted rows do
-    generation: int = 0  # that of its newest rows
+    generation: int = 0  # the generation of its newest rows
     accepted: int = 0
     text_bytes: int = 0
-    version: str = ""  # files: of the file and of the settings that it was read with
+    version: str = ""  # files: names the file's version and the settings that it was read with
     has_field: bool = False  # files: its documents came from the text field
-    offset: int = 0  # partitions: the next one to read
-    last: tuple[int, str] | None = None  # partitions: the offset and fingerprint of the last message read
+    offset: int = 0  # partitions: the next offset to read
+    last: tuple[int, str] | None = None  # partitions: the offset and digest of the last message read
 
 
 class Ledger(Record):
+    """One source's ingestion progress: what has been read of each input, and where its rejects are."""
+
     kind: Literal["files", "kafka"] = "files"
     place: str = ""  # the source's path, table or topic
     reading: str = ""  # topics: a digest of the read settings
     epoch: int = 1  # topics: one more each time the topic is recreated
-    inputs: dict[str, Input] = {}
+    inputs: dict[str, InputProgress] = {}
     holds: dict[str, list[str]] = {}  # files: the inputs that have rows in each table file
-    rejects: list[Part] = []  # what the `rejects` table is to hold for this source
+    rejects: list[PartFile] = []  # what the `rejects` table is to hold for this source
 
     @property
     def accepted(self) -> int:
@@ -57,7 +61,7 @@ def pointer(raw: Table | None, source: str) -> str | None:
 def read_ledger(tables: Tables, raw: Table | None, source: str) -> Ledger:
     if (uri := pointer(raw, source)) is None:
         return Ledger()
-    return Ledger.model_validate_json(gzip.decompress(tables.home.locate(uri).read_bytes()))
+    return read_record(tables.home.locate(uri), Ledger)
 
 
 def stored_ledger(home: Home, source: str) -> Ledger:
@@ -65,13 +69,19 @@ def stored_ledger(home: Home, source: str) -> Ledger:
     return read_ledger(*found, source) if found else Ledger()
 
 
-def writers_lease(tables: Tables) -> Lease:
-    """Held while committing to `raw` or `rejects`, and by `stream` while it has files that no table lists yet."""
-    return tables.home.lease("tables", "a change to the tables")
+def writers_lease(tables: Tables, *, wait: bool = True) -> AbstractContextManager[Lease]:
+    """The lease that commits are made under. `stream` holds it while it writes their files too."""
+    return tables.writers_lease(wait=wait)
 
 
 def commit_source(
-    tables: Tables, raw: Table, source: str, ledger: Ledger, add: Iterable[Part], remove: Iterable[Part], writer: str
+    tables: Tables,
+    raw: Table,
+    source: str,
+    ledger: Ledger,
+    add: Iterable[PartFile],
+    remove: Iterable[PartFile],
+    writer: str,
 ) -> None:
     file = tables.folder("raw") / "metadata" / f"ledger-{uuid.uuid4().hex}.json.gz"
     file.write_bytes(gzip.compress(ledger.model_dump_json(exclude_defaults=True).encode(), 3))
@@ -90,7 +100,8 @@ def settle_rejects(tables: Tables, source: str) -> None:
             remove = [part for uri, part in held.items() if uri not in wanted]
             tables.commit(rejects, add, remove, summary={"lakemill.writer": "rejects"})
 
-    retrying(attempt)
+    with writers_lease(tables):  # without it, `gc` or `stream` may delete the ledger as it is being read
+        retrying(attempt)
 
 
 def current_generation(tables: Tables) -> int:
@@ -99,7 +110,7 @@ def current_generation(tables: Tables) -> int:
 
 
 def generation_after(curated: Table, seen: int) -> dict[str, str]:
-    """The property for a curation to set, given the newest generation that it read."""
+    """Return the property that starts a new generation of rows, given the newest one that a curation has read."""
     return {_GENERATION: str(max(seen + 1, int(curated.properties.get(_GENERATION, 1))))}
 
 

@@ -4,14 +4,20 @@ import re
 from functools import cache
 from urllib.parse import quote, unquote
 
-from lakemill.artifacts import Record
+from wcmatch import fnmatch
+
 from lakemill.config.sources import Source
 from lakemill.errors import UsageError
-from lakemill.home import Home
+from lakemill.storage.artifacts import Record
+from lakemill.storage.home import Home
 from lakemill_etl.readers.formats import format_of
 from lakemill_etl.readers.rows import display
 
 _GLOB = re.compile(r"[*?\[]")
+_GLOB_TOKEN = re.compile(r"\*\*/?|\[(?P<negated>!?)(?P<members>[^\]!][^\]]*)\]|.", re.S)
+# Each wildcard as an extended shell pattern, in which `*` crosses slashes. wcmatch's own `glob` would choose other
+# files than users' configs do: for `**.jsonl`, `[^a]`, `[z-a]`, a backslash, and S3 keys that hold `//`.
+_WILDCARDS = {"**/": "?(*/)", "**": "*", "*": "*([!/])", "?": "[!/]"}
 # Hidden files, and what Hadoop, Delta, Office, Windows and macOS leave beside data.
 _MARKER = re.compile(
     r"(^|/)(\.|~\$|(_temporary|_delta_log|_spark_metadata|__MACOSX)/|_(started|committed)_)"
@@ -20,6 +26,8 @@ _MARKER = re.compile(
 
 
 class Listing(Record):
+    """A source's files as `prepare` found them."""
+
     root: str = ""
     files: dict[str, tuple[int, str]] = {}  # the percent-encoded path below the root, then its size and version
     skipped: list[str] = []
@@ -40,7 +48,7 @@ def list_files(home: Home, source: Source) -> Listing:
             path = info.uri[len(base.rstrip("/")) + 1 :]
             if info.uri != root and (info.uri.startswith(own) or _MARKER.search(path)):
                 continue
-            if (wanted and not wanted.fullmatch(path)) or is_excluded(source, path):
+            if (wanted and not wanted.match(path)) or is_excluded(source, path):
                 continue
             if format_of(path.rpartition("/")[2], source.format):
                 files[quote(path, errors="surrogateescape")] = (info.size, info.version)
@@ -52,8 +60,8 @@ def list_files(home: Home, source: Source) -> Listing:
 
 
 def is_excluded(source: Source, path: str) -> bool:
-    """A glob without a slash applies at any depth."""
-    return any(_matcher(glob if "/" in glob.rstrip("/") else f"**/{glob}").fullmatch(path) for glob in source.exclude)
+    """Whether one of the source's `exclude` globs names a path. A glob without a slash applies at any depth."""
+    return any(_matcher(glob if "/" in glob.rstrip("/") else f"**/{glob}").match(path) for glob in source.exclude)
 
 
 def why_empty(home: Home, source: Source, listing: Listing) -> str:
@@ -74,7 +82,7 @@ def decoded(encoded_path: str) -> str:
 
 
 def _split_glob(home: Home, path: str) -> tuple[str, str]:
-    """The folder to walk and the pattern below it. A name that exists is no pattern, whatever it holds."""
+    """Split a path into the folder to walk and the glob below it. A name that exists is never a glob."""
     parts = path.split("/")
     for index, part in enumerate(parts):
         if _GLOB.search(part) and not home.locate("/".join(parts[: index + 1])).exists():
@@ -83,17 +91,15 @@ def _split_glob(home: Home, path: str) -> tuple[str, str]:
 
 
 @cache
-def _matcher(glob: str) -> re.Pattern[str]:
-    """Matches the paths that a glob names, and all that is in the folders that it names."""
+def _matcher(glob: str) -> fnmatch.WcMatcher[str]:
+    """Match the paths that a glob names, and all that is in the folders that it names."""
+    pattern = _GLOB_TOKEN.sub(_as_shell_pattern, glob.rstrip("/"))
+    return fnmatch.compile([pattern, f"{pattern}/*"], flags=fnmatch.EXTMATCH | fnmatch.DOTMATCH | fnmatch.FORCEUNIX)
 
-    def translate(token: re.Match[str]) -> str:
-        if inside := token[1]:
-            negated = inside.startswith("!")
-            ranges = re.findall(r"(.)(?:-(.))?", inside[negated:])
-            members = "".join(f"{re.escape(min(a, b or a))}-{re.escape(max(a, b or a))}" for a, b in ranges)
-            return f"[{'^/' * negated}{members}]"
-        return {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}.get(token[0]) or re.escape(token[0])
 
-    return re.compile(
-        re.sub(r"\*\*/?|\[(!?[^\]!][^\]]*)\]|.", translate, glob.rstrip("/"), flags=re.S) + "(?:/.*)?", re.S
-    )
+def _as_shell_pattern(token: re.Match[str]) -> str:
+    if not token["members"]:
+        return _WILDCARDS.get(token[0]) or fnmatch.escape(token[0])
+    ranges = (sorted((first, last or first)) for first, last in re.findall(r"(.)(?:-(.))?", token["members"]))
+    members = "".join(f"{re.escape(low)}-{re.escape(high)}" for low, high in ranges)
+    return f"[!/{members}]" if token["negated"] else f"[{members}]"

@@ -1,18 +1,13 @@
-"""Counting an ingestion's rows, judging its rejects, and what it tells curation."""
+"""Counting an ingestion's rows, and judging whether it rejected too many."""
 
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
-from lakemill.artifacts import Record
 from lakemill.config import Config
 from lakemill.config.sources import Source
-from lakemill.erasures import ERASED
 from lakemill.errors import UsageError
-from lakemill.hashing import digest
-from lakemill.home import Home
-from lakemill.stage import Outcome
+from lakemill.lineage.erasures import ERASED
 from lakemill_etl.readers.rows import FOUND_BUT_UNUSABLE, Reject
 
 log = logging.getLogger(__name__)
@@ -35,6 +30,10 @@ class Tally:
     def rejected(self) -> int:
         return self.reasons.total()
 
+    @property
+    def read(self) -> int:
+        return self.accepted + self.rejected
+
     def reject(self, origin: str, reason: str, detail: str) -> None:
         self.reasons[reason] += 1
         if self.reasons[reason] <= _EXAMPLES_PER_REASON:
@@ -52,18 +51,6 @@ class Tally:
             for reason, count in self.reasons.most_common()
             for index, example in enumerate(self.examples[reason])
         )
-
-
-class Landed(Record):
-    """One source's rows in `raw`, as an ingest stage left them."""
-
-    content_id: str
-    snapshot_id: int | None
-    accepted: int
-    text_bytes: int
-    generation: int  # the newest among its rows
-    ends: dict[str, int] | None = None  # topics: each input's next offset, since `stream` may have added more rows
-    offsets: dict[str, int] | None = None  # topics: the same, by partition
 
 
 def check_field(config: Config, source: Source, tally: Tally, *, ever_found: bool) -> None:
@@ -96,30 +83,3 @@ def report_rejects(source: Source, tally: Tally) -> None:
     if tally.rejected:
         count = f"{tally.rejected:,} row{'s' * (tally.rejected > 1)}"
         log.warning('Rejected %s of "%s" (see `lakemill data dump rejects`):%s', count, source.name, tally.listing())
-
-
-def outcome(tally: Tally, landed: dict[str, Landed], *, changed: bool, **more: Any) -> Outcome:
-    read = tally.accepted + tally.rejected
-    counts = {"read": read, "accepted": tally.accepted, "rejected": tally.rejected, "reasons": dict(tally.reasons)}
-    summary = f"{tally.accepted:,} rows accepted, {tally.rejected:,} rejected" if changed else "nothing new"
-    return Outcome(
-        outputs=counts | more,
-        details={"sources": {name: source.model_dump() for name, source in landed.items()}},
-        content_id=digest({name: source.content_id for name, source in landed.items()}),
-        idle=not changed,
-        summary=summary if landed else "no such source",
-    )
-
-
-def landed_in(result: Outcome) -> dict[str, Landed]:
-    return {name: Landed.model_validate(source) for name, source in result.details["sources"].items()}
-
-
-def announce(home: Home, stage: str, result: Outcome) -> Outcome:
-    """Add `new_data`: whether the rows differ from when this stage last ended, whoever committed them since."""
-    file = home.pipeline / "ingested" / f"{stage}.json"
-    new = any(source.accepted for source in landed_in(result).values())
-    if new := new and not (file.exists() and file.read_json() == result.content_id):
-        file.write_json(result.content_id)
-    summary = "rows committed earlier are new to this run" if new and result.idle else result.summary
-    return result.model_copy(update={"outputs": result.outputs | {"new_data": new}, "summary": summary})

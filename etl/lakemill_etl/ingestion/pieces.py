@@ -6,44 +6,45 @@ from functools import partial
 
 from lakemill.config.sources import Spark
 from lakemill.storage import Location
-from lakemill_etl.ingestion.tasks import Piece
+from lakemill_etl.ingestion.tasks import FilePiece
 from lakemill_etl.readers import read_file
 from lakemill_etl.readers.compression import BUFFER_BYTES
 from lakemill_etl.readers.encoding import as_utf8, peek
 from lakemill_etl.readers.formats import format_of
 from lakemill_etl.readers.json_rows import is_json_lines
 from lakemill_etl.readers.lines import ends_lines_with_cr
-from lakemill_etl.readers.rows import BadFile, ReadOptions, Span
+from lakemill_etl.readers.rows import BadFile, ByteRange, ReadOptions
 from lakemill_etl.spark.jobs import run_each
 
-SPAN_BYTES = 32 << 20
+PIECE_BYTES = 32 << 20
 _SMALLEST_TASK = 2 << 20
 _COST_OF_A_FILE = 10_000  # opening one takes about as long as reading this many bytes
 _TASKS_WANTED = 16
 
 
 @dataclass(frozen=True)
-class File:
+class LakeFile:
     name: str
     location: Location
     size: int
     options: ReadOptions
 
 
-def cut(spark: Spark, files: list[File]) -> list[Piece]:
-    """A piece a file, but several for a large one of uncompressed JSON Lines or Parquet."""
-    large = [file for file in files if file.size > SPAN_BYTES and _kind(file) in ("json", "jsonl", "parquet")]
-    spans = [(file, start, SPAN_BYTES) for file in large for start in range(0, file.size, SPAN_BYTES)]
+def cut(spark: Spark, files: list[LakeFile]) -> list[FilePiece]:
+    """Make one piece of each file, or several of a large uncompressed JSON Lines or Parquet file."""
+    large = [file for file in files if file.size > PIECE_BYTES and _kind(file) in ("json", "jsonl", "parquet")]
+    ranges = [(file, start, PIECE_BYTES) for file in large for start in range(0, file.size, PIECE_BYTES)]
     counts: dict[str, list[int | None]] = {}
-    for (file, _, _), count in zip(spans, run_each(spark, "Measuring large files", _count_lines, spans), strict=True):
+    for (file, _, _), count in zip(ranges, run_each(spark, "Measuring large files", _count_lines, ranges), strict=True):
         counts.setdefault(file.name, []).append(count)
     return [piece for file in files for piece in _pieces(file, counts.get(file.name, [None]))]
 
 
-def pack(pieces: list[Piece]) -> Iterator[list[Piece]]:
+def pack(pieces: list[FilePiece]) -> Iterator[list[FilePiece]]:
+    """Group pieces into tasks of about equal work."""
     total = sum(piece.size + _COST_OF_A_FILE for piece in pieces)
-    target = min(max(total // _TASKS_WANTED, _SMALLEST_TASK), SPAN_BYTES)
-    task: list[Piece] = []
+    target = min(max(total // _TASKS_WANTED, _SMALLEST_TASK), PIECE_BYTES)
+    task: list[FilePiece] = []
     size = 0
     for piece in pieces:
         task.append(piece)
@@ -55,26 +56,26 @@ def pack(pieces: list[Piece]) -> Iterator[list[Piece]]:
         yield task
 
 
-def _kind(file: File) -> str | None:
+def _kind(file: LakeFile) -> str | None:
     return format_of(file.location.name, file.options.format)
 
 
-def _pieces(file: File, counts: list[int | None]) -> Iterator[Piece]:
+def _pieces(file: LakeFile, counts: list[int | None]) -> Iterator[FilePiece]:
     if None in counts:
-        yield Piece(file.name, file.size, partial(read_file, file.location, file.options))
+        yield FilePiece(file.name, file.size, partial(read_file, file.location, file.options))
         return
     lines = 0
-    for start, count in zip(range(0, file.size, SPAN_BYTES), counts, strict=True):
-        span = Span(start, start + SPAN_BYTES, lines)
-        yield Piece(
-            file.name, min(SPAN_BYTES, file.size - start), partial(read_file, file.location, file.options, span)
+    for start, count in zip(range(0, file.size, PIECE_BYTES), counts, strict=True):
+        byte_range = ByteRange(start, start + PIECE_BYTES, lines)
+        yield FilePiece(
+            file.name, min(PIECE_BYTES, file.size - start), partial(read_file, file.location, file.options, byte_range)
         )
         lines += count or 0
 
 
-def _count_lines(span: tuple[File, int, int]) -> int | None:
-    """How many lines begin in a span, so that later spans can number theirs. None if the file cannot be split."""
-    file, start, size = span
+def _count_lines(byte_range: tuple[LakeFile, int, int]) -> int | None:
+    """Count the lines that begin in a byte range, so that later ranges can number theirs. None: do not split."""
+    file, start, size = byte_range
     try:
         with as_utf8(file.location, file.options) as stream:
             head = peek(stream)

@@ -8,34 +8,34 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakemill.erasures import Blocklist
+from lakemill.lineage.erasures import Blocklist
 from lakemill.storage import Location
 from lakemill_etl.ingestion.batches import RowBuffer
 from lakemill_etl.ingestion.outcome import Tally, erased
-from lakemill_etl.readers.rows import WHOLE_FILE, BadFile, Document, Reject, Row, key_of, origin
-from lakemill_etl.tables.parts import ROW_GROUP_BYTES, Part, PartWriter, read_part
+from lakemill_etl.readers.rows import WHOLE_FILE, BadFile, ParsedDocument, ParsedRow, Reject, key_of, origin
+from lakemill_etl.tables.parts import ROW_GROUP_BYTES, PartFile, PartWriter, read_part
 from lakemill_etl.tables.schemas import SCHEMAS
 
 _PART_BYTES = 16 * ROW_GROUP_BYTES  # curation gives each file to one task
 _ROW_OVERHEAD = 200
 
-Holding = tuple[Part, list[str]]  # a table file, and the inputs that have rows in it
+PartAndInputs = tuple[PartFile, list[str]]  # a table file, and the inputs that have rows in it
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A file, or a span of a large one."""
+class FilePiece:
+    """A file, or a byte range of a large one, that one task reads from start to end."""
 
     name: str
     size: int
-    rows: Callable[[], Generator[Row, None, bool | None]]  # as `read_file`
+    rows: Callable[[], Generator[ParsedRow, None, bool | None]]  # yields and returns what `read_file` does
 
 
 @dataclass(frozen=True)
 class ReadTask:
     source: str
     generation: int
-    pieces: list[Piece]
+    pieces: list[FilePiece]
     raw: Location
     rejects: Location
     blocklist: Blocklist
@@ -56,12 +56,12 @@ class PieceResult:
 @dataclass(frozen=True)
 class ReadResult:
     pieces: list[PieceResult]
-    raw: list[Holding]
-    rejects: list[Holding]
+    raw: list[PartAndInputs]
+    rejects: list[PartAndInputs]
 
 
 class _Sink:
-    """Rows go in, and table files of bounded size come out."""
+    """Writes rows to table files of bounded size, and notes which inputs have rows in each."""
 
     def __init__(self, table: str, columns: tuple[str, ...], folder: Location, **constants: object) -> None:
         self._table, self._folder, self._constants = table, folder, constants
@@ -69,7 +69,7 @@ class _Sink:
         self._stack = ExitStack()
         self._writer: PartWriter | None = None
         self._names: set[str] = set()
-        self.holdings: list[Holding] = []
+        self.holdings: list[PartAndInputs] = []
 
     def add(self, name: str, row: tuple[object, ...], size: int) -> None:
         self._buffer.rows.append(row)
@@ -104,19 +104,19 @@ def read_pieces(task: ReadTask) -> ReadResult:
     return ReadResult(results, raw.holdings, rejects.holdings)
 
 
-def _read_piece(piece: Piece, blocklist: Blocklist, raw: _Sink, rejects: _Sink) -> PieceResult:
+def _read_piece(piece: FilePiece, blocklist: Blocklist, raw: _Sink, rejects: _Sink) -> PieceResult:
     name, result, content = piece.name, PieceResult(piece.name), hashlib.sha256()
     has_erasures = bool(blocklist)
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[ParsedRow]:
         result.guessed_encoding = bool((yield from piece.rows()))
 
     try:
         for row in rows():
             place = origin(name, row.position)
-            if has_erasures and isinstance(row, Document) and blocklist.blocks(row.doc_id, key_of(row, name)):
+            if has_erasures and isinstance(row, ParsedDocument) and blocklist.blocks(row.doc_id, key_of(row, name)):
                 row = erased(row.position)
-            if isinstance(row, Document):
+            if isinstance(row, ParsedDocument):
                 key = key_of(row, name)
                 raw.add(name, (row.doc_id, key, place, row.utf8, name, row.position), len(row.utf8))
                 content.update(f"{row.position} {row.doc_id} {key!r}\n".encode())
@@ -137,13 +137,14 @@ def _read_piece(piece: Piece, blocklist: Blocklist, raw: _Sink, rejects: _Sink) 
 @dataclass(frozen=True)
 class PurgeTask:
     table: str
-    part: Part
+    part: PartFile
     file: Location
     folder: Location
-    inputs: list[str]  # those whose rows go
+    inputs: list[str]  # the inputs whose rows are removed
 
 
-def purge(task: PurgeTask) -> list[Part]:
+def purge(task: PurgeTask) -> list[PartFile]:
+    """Write a copy of a table file without some inputs' rows."""
     unwanted = pa.array(task.inputs, pa.string())
     with PartWriter(task.folder, SCHEMAS[task.table], task.part.partition) as writer:
         for rows in read_part(task.file):

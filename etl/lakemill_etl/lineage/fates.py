@@ -1,44 +1,23 @@
 """`trace doc`: where a document came from, what became of it, and which models read it."""
 
-from typing import Literal, get_args
+from typing import get_args
 
-from lakemill.artifacts import Record
-from lakemill.erasures import ERASED, read_erasures
 from lakemill.errors import UsageError
-from lakemill.home import Home
-from lakemill.lineage.versions import Consumer, Membership, Versions
-from lakemill.tracking.registry import Registry
+from lakemill.lineage.documents import Appearance, DocumentTrace, Fate
+from lakemill.lineage.erasures import ERASED, read_erasures
+from lakemill.lineage.versions import Versions
+from lakemill.registry.registry import Registry
+from lakemill.storage.home import Home
 from lakemill_etl.lineage.retired import retired_files
-from lakemill_etl.lineage.search import NAMING, Row, all_files, among, current_files, either, search
+from lakemill_etl.lineage.search import NAMING, ColumnValues, all_files, among, current_files, either, search
 from lakemill_etl.tables.store import Tables, existing_table
 
-Fate = Literal[
-    "trained", "in_dataset", "held_out", "ingested", "duplicate", "filtered", "replaced", "rejected", "erased"
-]
 _RANKS = {fate: rank for rank, fate in enumerate(get_args(Fate))}  # of several rows, the first is the answer
 _SUPERSEDED = ("replaced", "deleted", "tombstone")
 
 
-class Appearance(Record):
-    """One row that a source gave."""
-
-    doc_id: str | None = None
-    key: str | None = None
-    source: str
-    origin: str
-    fate: Fate
-    reason: str | None = None
-    duplicate_of: str | None = None
-
-
-class DocumentTrace(Appearance):
-    models: list[Consumer]  # that consumed this text, or inherit from one that did
-    datasets: list[Membership]  # the versions whose shards held it, consumed or not
-    others: list[Appearance]  # further rows with that id, key or origin
-
-
 def trace_document(home: Home, name: str) -> DocumentTrace:
-    """`name` is a doc_id, a key or an origin."""
+    """Trace the document that has `name` as its doc_id, key or origin."""
     found = existing_table(home, "raw")
     rows = _appearances(found[0], name) if found else []
     if not rows:
@@ -48,16 +27,24 @@ def trace_document(home: Home, name: str) -> DocumentTrace:
         )
     first, *others = sorted(rows, key=lambda row: _RANKS[row.fate])
     versions = Versions(Registry(home))
-    models = versions.consumers(first.doc_id) if first.doc_id else []
-    datasets = versions.datasets(first.doc_id) if first.doc_id else []
-    fate = "trained" if models and first.fate == "in_dataset" else first.fate
-    return DocumentTrace(**first.model_dump() | {"fate": fate}, models=models, datasets=datasets, others=others)
+    doc_ids = {row.doc_id for row in rows if row.doc_id}  # every text that has had this name
+    readers, fate = versions.readers(doc_ids), first.fate
+    if first.doc_id and fate == "in_dataset":
+        own = readers if len(doc_ids) == 1 else versions.readers({first.doc_id})
+        fate = "trained" if any(model.steps or model.inherited_from for model in own.models) else fate
+    return DocumentTrace(
+        **first.model_dump() | {"fate": fate},
+        models=readers.models,
+        unchecked=readers.unchecked,
+        datasets=versions.datasets(doc_ids),
+        others=others,
+    )
 
 
 def _appearances(tables: Tables, name: str) -> list[Appearance]:
     named = either(*(among(column, [name]) for column in ("doc_id", "key", "origin")))
 
-    def place(row: Row) -> tuple[str, ...]:
+    def place(row: ColumnValues) -> tuple[str, ...]:
         return row["source"], row["origin"], row["doc_id"]
 
     # The last curation may be older than `raw`, so its verdicts count only for rows that are still there.
@@ -80,7 +67,7 @@ def _appearances(tables: Tables, name: str) -> list[Appearance]:
     return [*rows.values(), *rejected, *erased]
 
 
-def _verdict(row: Row) -> Appearance:
+def _verdict(row: ColumnValues) -> Appearance:
     if "split" in row:
         return Appearance(**row, fate="in_dataset" if row["split"] == "train" else "held_out")
     if row["reason"].endswith("duplicate"):

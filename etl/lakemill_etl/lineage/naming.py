@@ -1,21 +1,21 @@
 """The keys and origins of documents that a model's shards know only by id."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
-from lakemill.erasures import read_erasures
-from lakemill.home import Home
+from lakemill.lineage.documents import DocumentName, SourceAndId
+from lakemill.lineage.erasures import read_erasures
+from lakemill.storage.home import Home
 from lakemill_etl.lineage.retired import retired_files
 from lakemill_etl.lineage.search import NAMING, all_files, among, current_files, search
 from lakemill_etl.tables.store import Tables, existing_table
 
-Name = tuple[str, str]  # a source and a doc_id
 
-
-def name_documents(home: Home, snapshot_id: int | None, wanted: Collection[Name]) -> dict[Name, dict[str, Any]]:
-    """`snapshot_id` is of `curated`. If it has expired, a document goes by the name of a later copy."""
-    names: dict[Name, dict[str, Any]] = {
-        (row.source, row.doc_id): {"origin": row.origin, "erased": True}
+def name_documents(
+    home: Home, snapshot_id: int | None, wanted: Collection[SourceAndId]
+) -> dict[SourceAndId, DocumentName]:
+    """Name documents as a snapshot of `curated` did or, if that has expired, by a later copy of each."""
+    names: dict[SourceAndId, DocumentName] = {
+        (row.source, row.doc_id): DocumentName(origin=row.origin, erased=True)
         for erasure in read_erasures(home)
         for row in erasure.rows[::-1]
         if row.doc_id and (row.source, row.doc_id) in wanted
@@ -28,7 +28,7 @@ def name_documents(home: Home, snapshot_id: int | None, wanted: Collection[Name]
         if not missing:
             break
         for row in search(found[0], files, NAMING, among("doc_id", {doc_id for _, doc_id in missing})):
-            names.setdefault((row["source"], row["doc_id"]), {"key": row["key"], "origin": row["origin"]})
+            names.setdefault((row["source"], row["doc_id"]), DocumentName(key=row["key"], origin=row["origin"]))
     return names
 
 

@@ -5,14 +5,16 @@ from collections.abc import Collection, Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakemill.erasures import read_erasures
+from lakemill.lineage.erasures import read_erasures
 from lakemill.storage import Location
 from lakemill_etl.lineage.search import NAMING
-from lakemill_etl.tables.parts import PartWriter, gathered, read_part
+from lakemill_etl.tables.merging import groups_to_merge
+from lakemill_etl.tables.parts import ROW_GROUP_BYTES, PartFile, PartWriter, gathered, read_part
 from lakemill_etl.tables.schemas import SCHEMAS
 from lakemill_etl.tables.store import Tables
 
 _SCHEMA = pa.schema(SCHEMAS["raw"].field(name) for name in NAMING)
+_NAME = ["doc_id", "key", "source"]
 _BYTES_AT_ONCE = 256 << 20
 
 
@@ -21,25 +23,31 @@ def _folder(tables: Tables) -> Location:
 
 
 def retired_files(tables: Tables) -> list[str]:
-    """Those that are whole: a marker follows each."""
-    stored = {info.uri for info in _folder(tables).walk()}
-    return sorted(uri for uri in stored if f"{uri}.whole" in stored)
+    return sorted(_sizes(tables))
 
 
 def retire(tables: Tables, going: Collection[str], staying: Iterable[str]) -> None:
-    """Call before the `going` files of `raw` are deleted."""
+    """Save the names in the `going` files of `raw` that the `staying` ones lack. Call it before the first are deleted.
+
+    A row's name is its source, key and doc_id. Of a document that only moved within its source, the old origin is lost.
+    """
+    if not going:
+        return
     locate, staying = tables.home.locate, [*staying, *retired_files(tables)]
     erased = pa.array([doc_id for each in read_erasures(tables.home) for doc_id in each.doc_ids], pa.string())
 
     def only_here(rows: pa.Table) -> pa.Table:
         rows = _without(rows, erased)
-        ids = (group["doc_id"] for uri in staying for group in read_part(locate(uri), ["doc_id"]))
-        for others in gathered((pa.table({"doc_id": each}) for each in ids), _BYTES_AT_ONCE):
-            rows = _without(rows, others["doc_id"].combine_chunks())
-        return rows.group_by(NAMING).aggregate([])
+        # Gathered to the size of `rows`, so that the time is in proportion to the two together.
+        for others in gathered((each for uri in staying for each in read_part(locate(uri), _NAME)), rows.nbytes):
+            rows = rows.filter(pc.invert(pc.is_in(_names(rows), _names(others).combine_chunks())))
+            if not len(rows):  # as after a merge, whose files come first
+                break
+        return rows.group_by(NAMING, use_threads=False).aggregate([])
 
     pieces = (rows for uri in going if locate(uri).exists() for rows in read_part(locate(uri), NAMING))
     _write(tables, map(only_here, gathered(pieces, _BYTES_AT_ONCE)))
+    _merge_small(tables)
 
 
 def forget(tables: Tables, file: str, doc_ids: Collection[str]) -> None:
@@ -55,6 +63,27 @@ def discard_drafts(tables: Tables) -> None:
     for folder in _folder(tables).children():
         if folder.uri not in whole:
             folder.delete()
+
+
+def _sizes(tables: Tables) -> dict[str, int]:
+    """List the files of retired names that were written to the end, as a marker beside each shows."""
+    stored = {info.uri: info.size for info in _folder(tables).walk()}
+    return {uri: size for uri, size in stored.items() if f"{uri}.whole" in stored}
+
+
+def _merge_small(tables: Tables) -> None:
+    """Merge the small files. If this is cut short, some names are stored twice, which changes no answer."""
+    locate = tables.home.locate
+    for group in groups_to_merge(PartFile(uri, (), 0, size) for uri, size in _sizes(tables).items()):
+        _write(tables, gathered((rows for part in group for rows in read_part(locate(part.uri))), ROW_GROUP_BYTES))
+        for part in group:
+            locate(f"{part.uri}.whole").delete()
+    discard_drafts(tables)
+
+
+def _names(rows: pa.Table) -> pa.ChunkedArray:
+    key = pc.binary_join_element_wise("=", rows["key"], "").fill_null("")
+    return pc.binary_join_element_wise(rows["doc_id"], rows["source"], key, "\0")
 
 
 def _without(rows: pa.Table, doc_ids: pa.Array) -> pa.Table:

@@ -34,7 +34,7 @@ _CODECS: dict[bytes, Callable[[BinaryIO], Any]] = {
 
 @contextmanager
 def decompressed(file: Location, options: ReadOptions) -> Iterator[BinaryIO]:
-    """The file's content, seekable unless compressed. The codec is told from the first bytes, since names lie."""
+    """Open a file's content, which is seekable unless compressed. The first bytes tell the codec, since names lie."""
     with file.open() as stored:
         head = stored.read(10)
         stored.seek(0)
@@ -53,6 +53,8 @@ def decompressed(file: Location, options: ReadOptions) -> Iterator[BinaryIO]:
 
 
 class _Expanding(io.RawIOBase):
+    """Decompresses a stream, and raises BadFile if it is cut short, is damaged or expands past the limit."""
+
     def __init__(
         self,
         stored: BinaryIO,

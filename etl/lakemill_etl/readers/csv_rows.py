@@ -1,4 +1,4 @@
-"""CSV and TSV, with any usual separator, title rows above the header, and damage that stays within its row."""
+"""Reading CSV and TSV with any usual separator. Title rows are skipped, and damage costs only its own row."""
 
 import csv
 from collections import deque
@@ -10,7 +10,7 @@ from typing import BinaryIO
 from lakemill_etl.readers.encoding import Decoder
 from lakemill_etl.readers.fields import DEFAULT_ID_FIELD, as_key, matches, missing
 from lakemill_etl.readers.lines import any_lines
-from lakemill_etl.readers.rows import BadFile, ReadOptions, Reject, Row, document, too_large, undecodable
+from lakemill_etl.readers.rows import BadFile, ParsedRow, ReadOptions, Reject, document, too_large, undecodable
 
 _HEADER_WITHIN_LINES = 50
 _NO_DELIMITER = "\ud800"  # decoding never yields it, so each line is one cell
@@ -29,7 +29,7 @@ class _Header:
         return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
 
 
-def read(stream: BinaryIO, decode: Decoder, options: ReadOptions, *, tabs: bool) -> Iterator[Row]:
+def read(stream: BinaryIO, decode: Decoder, options: ReadOptions, *, tabs: bool) -> Iterator[ParsedRow]:
     csv.field_size_limit(_CHUNK_LIMIT)  # process-wide; our own limit on rows applies instead
     lines = any_lines(stream, options.max_row_bytes)
     head = list(islice(lines, _HEADER_WITHIN_LINES))
@@ -49,7 +49,7 @@ def read(stream: BinaryIO, decode: Decoder, options: ReadOptions, *, tabs: bool)
 
 def _row(
     position: int, cells: list[str | None], header: _Header, texts: list[int], ids: list[int], options: ReadOptions
-) -> Row:
+) -> ParsedRow:
     width = len(header.names)
     if not texts:
         return missing(position, [name.strip() for name in header.names], options)
@@ -69,7 +69,7 @@ def _repair(text: str, decode: Decoder) -> str | None:
 
 
 def _is_padding(cells: list[str], header: _Header) -> bool:
-    """A blank row, or the header again where files were joined. A lone `""` is an empty document."""
+    """Whether a row is blank, or repeats the header where files were joined. A lone `""` is an empty document."""
     if cells == [""]:
         return False
     if not any(cell.strip(" \t\x1a") for cell in cells):
@@ -78,7 +78,7 @@ def _is_padding(cells: list[str], header: _Header) -> bool:
 
 
 def _find_header(lines: list[str], delimiters: str, field: str) -> _Header | None:
-    """The row that names `field`; failing that, the likeliest header, for the message that lists its names."""
+    """Find the row that names `field`, or else the likeliest header, so that the error can list its names."""
     tables = [[_Header(n, mark, _split(line, mark)) for n, line in enumerate(lines, 1)] for mark in delimiters]
     named = [row for table in tables for row in table if matches(row.names, field) and _only_titles_above(row, table)]
     if named:
@@ -99,7 +99,7 @@ def _filled(row: _Header) -> int:
 
 
 def _only_titles_above(row: _Header, table: list[_Header]) -> bool:
-    """False when `row` is data under another header, and one of its cells merely spells the field's name."""
+    """Whether only title rows precede `row`. If not, it is data in which a cell happens to spell the field's name."""
     for above in reversed(table[: row.line - 1]):
         if not _filled(above):
             break

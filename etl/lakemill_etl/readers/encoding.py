@@ -31,7 +31,7 @@ _LINES_THAT_HIDE_ONE = 50  # among this many, a single odd line is damage rather
 
 
 def peek(stream: BinaryIO) -> bytes:
-    """The next bytes, without consuming them."""
+    """Return a stream's next bytes, without consuming them."""
     if not stream.seekable():
         return cast(io.BufferedReader, stream).peek(BUFFER_BYTES)
     start, head = stream.tell(), stream.read(1 << 16)
@@ -41,7 +41,7 @@ def peek(stream: BinaryIO) -> bytes:
 
 @contextmanager
 def as_utf8(file: Location, options: ReadOptions) -> Iterator[BinaryIO]:
-    """The file's content, converted to UTF-8 if it is known to be in something else."""
+    """Open a file's content, converted to UTF-8 if it is known to be in another encoding."""
     with decompressed(file, options) as stream:
         head = peek(stream)
         encoding = _announced(head, options.encoding)

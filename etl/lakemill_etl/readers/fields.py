@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from lakemill_etl.readers.rows import ReadOptions, Reject, Row, document, printable
+from lakemill_etl.readers.rows import ParsedRow, ReadOptions, Reject, document, printable
 
 ABSENT: Any = object()
 DEFAULT_ID_FIELD = "id"
@@ -16,14 +16,14 @@ def fold(name: str) -> str:
 
 
 def matches(names: Iterable[str], field: str) -> list[int]:
-    """The positions of the names that mean `field`. An exact match hides the others."""
+    """Find the positions of the names that equal `field`: exactly if any do, else apart from case and spaces."""
     names = list(names)
     exact = [index for index, name in enumerate(names) if name == field]
     return exact or [index for index, name in enumerate(names) if fold(name) == fold(field)]
 
 
 def lookup(record: dict[str, Any], field: str) -> Any:
-    """The value of `field`, where `a.b` is a key of that name, or else `b` inside `a`."""
+    """Return the value of `field`, or ABSENT. `a.b` is a key of that name, or else `b` inside `a`."""
     if field in record:
         return record[field]
     wanted = fold(field)
@@ -49,7 +49,7 @@ def as_key(value: Any) -> str | None:
     return printable(str(value))
 
 
-def from_record(position: int, record: Any, options: ReadOptions) -> Row:
+def from_record(position: int, record: Any, options: ReadOptions) -> ParsedRow:
     if not isinstance(record, dict):
         return Reject(position, "not_an_object", "the row is JSON, but not an object with fields")
     text = lookup(record, options.text_field)

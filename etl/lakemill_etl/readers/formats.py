@@ -19,7 +19,7 @@ _NEVER_TEXT = re.compile(
 
 
 def format_of(name: str, configured: str = "auto") -> str | None:
-    """The format that a file is read in, or None if it is skipped."""
+    """Return the format that a file is read in, or None if it is skipped."""
     _, dot, suffix = _COMPRESSION.sub("", name.lower()).rpartition(".")
     if configured == "auto":
         return _FORMATS.get(suffix) if dot else None

@@ -1,4 +1,4 @@
-"""JSON Lines, JSON arrays and runs of indented objects, told apart by content rather than by name."""
+"""Reading JSON Lines, JSON arrays and runs of indented objects, told apart by content rather than by name."""
 
 import json
 import re
@@ -14,12 +14,12 @@ from lakemill_etl.readers.fields import ABSENT, DEFAULT_ID_FIELD, as_key, from_r
 from lakemill_etl.readers.json_values import top_level_values
 from lakemill_etl.readers.lines import numbered_lines
 from lakemill_etl.readers.rows import (
-    Document,
+    ByteRange,
     Number,
+    ParsedDocument,
+    ParsedRow,
     ReadOptions,
     Reject,
-    Row,
-    Span,
     doc_id,
     too_deep,
     too_large,
@@ -45,17 +45,17 @@ def is_json_lines(head: bytes) -> bool:
     return len(lines) == 1 or first.endswith((b"}", b"},")) or 2 * later_records >= len(lines) - 1
 
 
-def read(stream: BinaryIO, decode: Decoder, options: ReadOptions, span: Span | None) -> Iterator[Row]:
-    if span or is_json_lines(peek(stream)):
-        values = numbered_lines(stream, options.max_row_bytes, span)
+def read(stream: BinaryIO, decode: Decoder, options: ReadOptions, byte_range: ByteRange | None) -> Iterator[ParsedRow]:
+    if byte_range or is_json_lines(peek(stream)):
+        values = numbered_lines(stream, options.max_row_bytes, byte_range)
     else:
         values = top_level_values(stream, options.max_row_bytes)
     records = _records(values, decode, options)
     first = list(islice(records, 2))
-    if span is None and len(first) == 1 and (inner := _unwrap(first[0][1], options)):
+    if byte_range is None and len(first) == 1 and (inner := _unwrap(first[0][1], options)):
         first = list(enumerate(inner, 1))
     for position, record in chain(first, records):
-        yield record if isinstance(record, Document | Reject) else from_record(position, record, options)
+        yield record if isinstance(record, ParsedDocument | Reject) else from_record(position, record, options)
 
 
 def _records(
@@ -77,14 +77,14 @@ def _records(
 
 
 @cache
-def fast_reader(options: ReadOptions) -> Callable[[int, bytes], Document | None]:
-    """Reads the usual row faster than `parse` and `from_record` do, and gives None for any other."""
+def fast_reader(options: ReadOptions) -> Callable[[int, bytes], ParsedDocument | None]:
+    """Make a parser for ordinary rows, quicker than `parse` and `from_record`. It returns None for any other row."""
     text_field, id_field = options.text_field, options.id_field or DEFAULT_ID_FIELD
     # The text goes straight from JSON to UTF-8, in half the time that it takes by way of a str.
     fields = {text_field: core_schema.typed_dict_field(core_schema.bytes_schema())}
     decode = SchemaValidator(core_schema.typed_dict_schema(fields, extra_behavior="allow")).validate_json
 
-    def ordinary_row(position: int, data: bytes) -> Document | None:
+    def ordinary_row(position: int, data: bytes) -> ParsedDocument | None:
         try:
             record = decode(data)
         except ValueError:
@@ -100,13 +100,13 @@ def fast_reader(options: ReadOptions) -> Callable[[int, bytes], Document | None]
         is_nested = not _CONTAINERS.isdisjoint(map(type, record.values()))
         if is_nested and data.count(b"{") + data.count(b"[") > options.max_nesting:
             return None
-        return Document(position, doc_id(utf8), key, utf8)
+        return ParsedDocument(position, doc_id(utf8), key, utf8)
 
     return ordinary_row
 
 
 def parse(position: int, text: str, options: ReadOptions) -> list[Any] | Reject:
-    """The values in a line: none if it is blank, and several if a writer left out the line break."""
+    """Parse the JSON values in a line: none if it is blank, and several if a writer left out the line break."""
     if text.count("{") + text.count("[") > options.max_nesting and _depth(text) > options.max_nesting:
         return too_deep(position, options)
     values, index = [], 0
@@ -133,7 +133,7 @@ def _depth(text: str) -> int:
 
 
 def _unwrap(record: Any, options: ReadOptions) -> list[Any] | None:
-    """The records of an export such as {"count": 2, "data": [{...}, {...}]}."""
+    """Return the records inside an export such as {"count": 2, "data": [{...}, {...}]}."""
     if not isinstance(record, dict) or lookup(record, options.text_field) is not ABSENT:
         return None
     lists = [

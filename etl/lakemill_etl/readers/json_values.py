@@ -14,7 +14,7 @@ _TOKEN = re.compile(rb'"' + _STRING + rb'(?P<closed>["\n])?|[\[\]{},]', re.S)
 
 
 def top_level_values(stream: BinaryIO, limit: int) -> Iterator[tuple[int, bytes | None]]:
-    """The elements of an array, or the objects of a run of them, numbered from 1. One over `limit` bytes is None."""
+    """Yield an array's elements, or a run of objects, each with its number from 1. One over `limit` bytes is None."""
     in_array = peek(stream).lstrip().startswith(b"[")
     level, depth, number = int(in_array), 0, 0
     parts: list[bytes] = []
@@ -40,7 +40,7 @@ def top_level_values(stream: BinaryIO, limit: int) -> Iterator[tuple[int, bytes 
 
 
 def _marks(stream: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
-    """The whole stream as pairs: some bytes, then a bracket or comma outside any string, or else nothing."""
+    """Cut the stream at each bracket or comma outside a string: yield the bytes before it, and that mark if any."""
     resume = b""  # put before a block, it restores the scanner's state: inside a string, perhaps after a backslash
     while block := stream.read(BUFFER_BYTES):
         data, start, resume = resume + block, len(resume), b""

@@ -6,24 +6,26 @@ from typing import BinaryIO
 
 from lakemill_etl.readers.compression import BUFFER_BYTES
 from lakemill_etl.readers.encoding import peek
-from lakemill_etl.readers.rows import Span
+from lakemill_etl.readers.rows import ByteRange
 
 
 def ends_lines_with_cr(head: bytes) -> bool:
     return b"\n" not in head and b"\r" in head[:-1]
 
 
-def numbered_lines(stream: BinaryIO, limit: int, span: Span | None = None) -> Iterator[tuple[int, bytes | None]]:
-    """Each line with its number. A line over `limit` bytes is None."""
-    if span is None and ends_lines_with_cr(peek(stream)):
+def numbered_lines(
+    stream: BinaryIO, limit: int, byte_range: ByteRange | None = None
+) -> Iterator[tuple[int, bytes | None]]:
+    """Yield each line with its number. A line over `limit` bytes is None."""
+    if byte_range is None and ends_lines_with_cr(peek(stream)):
         for number, text in enumerate(any_lines(stream, limit), 1):
             yield number, None if text is None else text.encode(errors="surrogateescape")
         return
-    number, left = (span.lines_before, span.stop - span.start) if span else (0, float("inf"))
-    if span and span.start:
-        stream.seek(span.start - 1)
-        left -= _skip_line(stream) - 1  # that line belongs to the span before
-    elif span:
+    number, left = (byte_range.lines_before, byte_range.stop - byte_range.start) if byte_range else (0, float("inf"))
+    if byte_range and byte_range.start:
+        stream.seek(byte_range.start - 1)
+        left -= _skip_line(stream) - 1  # that line belongs to the range before
+    elif byte_range:
         left -= stream.tell()  # a byte order mark
     while left > 0 and (line := stream.readline(limit + 1)):
         number += 1
@@ -36,7 +38,7 @@ def numbered_lines(stream: BinaryIO, limit: int, span: Span | None = None) -> It
 
 
 def any_lines(stream: BinaryIO, limit: int) -> Iterator[str | None]:
-    """Lines that end in LF, CRLF or CR, with their ends, and with invalid bytes escaped as surrogates."""
+    """Yield lines that end in LF, CRLF or CR, with their ends, and with invalid bytes escaped as surrogates."""
     text = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="")
     while line := text.readline(limit + 1):
         if len(line) <= limit:

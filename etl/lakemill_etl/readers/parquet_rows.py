@@ -1,4 +1,4 @@
-"""Parquet. Only the text and id columns are read, so no other column can fail a read."""
+"""Reading Parquet. Only the text and id columns are read, so no other column can fail a read."""
 
 import shutil
 import tempfile
@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from lakemill_etl.readers.fields import DEFAULT_ID_FIELD, as_key, matches, missing
-from lakemill_etl.readers.rows import BadFile, ReadOptions, Reject, Row, Span, document
+from lakemill_etl.readers.rows import BadFile, ByteRange, ParsedRow, ReadOptions, Reject, document
 
 _BATCH_ROWS = 64  # few, since a dictionary lets a small file repeat one huge value
 
-Path = tuple[str, ...]  # a column, then the fields inside it
+ColumnPath = tuple[str, ...]  # a column, then the fields inside it
 
 
-def read(stream: BinaryIO, options: ReadOptions, span: Span | None) -> Iterator[Row]:
+def read(stream: BinaryIO, options: ReadOptions, byte_range: ByteRange | None) -> Iterator[ParsedRow]:
     if not stream.seekable():
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(stream, copy)
@@ -28,7 +28,7 @@ def read(stream: BinaryIO, options: ReadOptions, span: Span | None) -> Iterator[
     first = 1
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
-        if span is None or span.start <= group.column(0).data_page_offset < span.stop:
+        if byte_range is None or byte_range.start <= group.column(0).data_page_offset < byte_range.stop:
             positions = range(first, first + group.num_rows)
             if text is None:
                 yield from without_text(positions, file.schema_arrow, options)
@@ -37,7 +37,7 @@ def read(stream: BinaryIO, options: ReadOptions, span: Span | None) -> Iterator[
         first += group.num_rows
 
 
-def find_columns(schema: pa.Schema, options: ReadOptions) -> tuple[Path | None, Path | None]:
+def find_columns(schema: pa.Schema, options: ReadOptions) -> tuple[ColumnPath | None, ColumnPath | None]:
     paths = list(_paths(schema, ()))
     names = [".".join(path) for path in paths]
     texts, keys = matches(names, options.text_field), matches(names, options.id_field or DEFAULT_ID_FIELD)
@@ -49,7 +49,9 @@ def without_text(positions: range, schema: pa.Schema, options: ReadOptions) -> I
     return (reject._replace(position=position) for position in positions)
 
 
-def batch_rows(batch: pa.RecordBatch, first: int, text: Path, key: Path | None, options: ReadOptions) -> Iterator[Row]:
+def batch_rows(
+    batch: pa.RecordBatch, first: int, text: ColumnPath, key: ColumnPath | None, options: ReadOptions
+) -> Iterator[ParsedRow]:
     keys = _keys(_column(batch, key)) if key else [None] * len(batch)
     column = _column(batch, text)
     if (values := _bytes(column)) is None:
@@ -79,8 +81,8 @@ def _open(stream: BinaryIO) -> pq.ParquetFile:
 
 
 def _read_group(
-    file: pq.ParquetFile, index: int, positions: range, text: Path, key: Path | None, options: ReadOptions
-) -> Iterator[Row]:
+    file: pq.ParquetFile, index: int, positions: range, text: ColumnPath, key: ColumnPath | None, options: ReadOptions
+) -> Iterator[ParsedRow]:
     columns, done, cause = sorted({".".join(path) for path in (text, key) if path}), 0, "rows are missing"
     try:
         for batch in file.iter_batches(_BATCH_ROWS, row_groups=[index], columns=columns, use_threads=False):
@@ -98,14 +100,14 @@ def _cause(error: Exception) -> str:
     return str(error).partition("\n")[0][:200]
 
 
-def _paths(fields: Any, parent: Path) -> Iterator[Path]:
+def _paths(fields: Any, parent: ColumnPath) -> Iterator[ColumnPath]:
     for field in fields:
         yield (*parent, field.name)
         if pa.types.is_struct(field.type):
             yield from _paths(field.type, (*parent, field.name))
 
 
-def _column(batch: pa.RecordBatch, path: Path) -> pa.Array:
+def _column(batch: pa.RecordBatch, path: ColumnPath) -> pa.Array:
     column = batch.column(path[0])
     for name in path[1:]:
         column = pc.struct_field(column, [name])
@@ -115,7 +117,7 @@ def _column(batch: pa.RecordBatch, path: Path) -> pa.Array:
 
 
 def _bytes(column: pa.Array) -> list[bytes | None] | None:
-    """The values of a string or binary column, undecoded: writers do not all check their UTF-8."""
+    """Return a string or binary column's values undecoded, since writers do not all check their UTF-8."""
     if str(column.type).removeprefix("large_").removesuffix("_view") not in ("string", "binary"):
         return None
     return column.cast(pa.large_binary()).to_pylist()

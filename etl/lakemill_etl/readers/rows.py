@@ -1,14 +1,18 @@
 """What a reader is given and what it yields."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
 from lakemill.config.sources import Ingest, Source
+from lakemill.storage.hashing import digest
 
 MEGABYTE = 1_000_000
 WHOLE_FILE = 0  # the position of a row that is its whole file; lines and rows count from 1
 FOUND_BUT_UNUSABLE = ("null_text", "empty_text", "not_a_string")  # reasons which show that the text field exists
+# The first release hashed these options even at their defaults, and ledgers hold those hashes.
+_ALWAYS_HASHED = ("text_field", "id_field", "format", "encoding", "delimiter")
+_ALWAYS_HASHED_LIMITS = ("max_document_bytes", "max_nesting", "max_expansion")
 
 
 @dataclass(frozen=True)
@@ -36,21 +40,27 @@ class ReadOptions:
         )
 
     @property
+    def content_id(self) -> str:
+        """A hash that changes when files must be read again. A newer option counts only when not at its default."""
+        defaults, always = asdict(type(self)()), _ALWAYS_HASHED + _ALWAYS_HASHED_LIMITS
+        return digest({key: value for key, value in asdict(self).items() if key in always or value != defaults[key]})
+
+    @property
     def max_row_bytes(self) -> int:
-        """A row is larger than its document: it has other fields, escapes or markup."""
+        """The size limit of a whole row, which has other fields, escapes or markup beside its document."""
         return max(4 * self.max_document_bytes, MEGABYTE)
 
 
 @dataclass(frozen=True)
-class Span:
-    """The lines, or the Parquet row groups, that begin in a range of bytes."""
+class ByteRange:
+    """A range of a file's bytes. A reader takes the lines, or the Parquet row groups, that begin in it."""
 
     start: int
     stop: int
     lines_before: int = 0  # how many lines begin before `start`
 
 
-class Document(NamedTuple):
+class ParsedDocument(NamedTuple):
     position: int
     doc_id: str
     key: str | None
@@ -63,7 +73,7 @@ class Reject(NamedTuple):
     detail: str
 
 
-Row = Document | Reject
+ParsedRow = ParsedDocument | Reject
 
 
 class BadFile(Exception):
@@ -86,13 +96,13 @@ def origin(name: str, position: int) -> str:
     return f"{name}:{position}" if position else name
 
 
-def key_of(row: Document, name: str) -> str | None:
-    """A document that is a whole file goes by the file's name."""
+def key_of(row: ParsedDocument, name: str) -> str | None:
+    """Return a document's key, which for a whole-file document is the file's name."""
     return name if row.position == WHOLE_FILE else row.key
 
 
 def display(path: str) -> str:
-    """A path as valid Unicode, whatever bytes its name has."""
+    """Spell a path in valid Unicode, whatever bytes its name has."""
     return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
@@ -100,8 +110,8 @@ def printable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def document(position: int, text: Any, key: str | None, options: ReadOptions) -> Row:
-    """Judge the value of a row's text field."""
+def document(position: int, text: Any, key: str | None, options: ReadOptions) -> ParsedRow:
+    """Make a document of the value of a row's text field, or a reject that says why it cannot be one."""
     if type(text) is not str:
         if text is None:
             return Reject(position, "null_text", "the text is null")
@@ -116,7 +126,7 @@ def document(position: int, text: Any, key: str | None, options: ReadOptions) ->
         return Reject(position, "undecodable", "the text holds half of a surrogate pair")
     if len(utf8) > options.max_document_bytes:
         return too_large(position, options)
-    return Document(position, doc_id(utf8), key, utf8)
+    return ParsedDocument(position, doc_id(utf8), key, utf8)
 
 
 def too_large(position: int, options: ReadOptions) -> Reject:

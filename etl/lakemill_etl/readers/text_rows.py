@@ -1,4 +1,4 @@
-"""Plain text, Markdown and HTML: a document a file, or a document a line."""
+"""Reading plain text, Markdown and HTML, with each file or each line as one document."""
 
 import re
 from collections.abc import Iterator
@@ -7,15 +7,24 @@ from typing import BinaryIO
 
 from lakemill_etl.readers.encoding import Decoder
 from lakemill_etl.readers.lines import numbered_lines
-from lakemill_etl.readers.rows import WHOLE_FILE, ReadOptions, Reject, Row, document, too_deep, too_large, undecodable
+from lakemill_etl.readers.rows import (
+    WHOLE_FILE,
+    ParsedRow,
+    ReadOptions,
+    Reject,
+    document,
+    too_deep,
+    too_large,
+    undecodable,
+)
 
 _CHARSET = re.compile(rb"""<meta[^>]{0,200}charset\s*=\s*["']?([\w-]+)""", re.I)
 # Elements that nest and must be closed. The parser's time grows with the square of their depth.
 _NESTING_TAG = re.compile(r"<(/?)(?:div|section|article|span|blockquote|table|ul|ol|dl)[\s>]", re.I)
 
 
-def read_whole(stream: BinaryIO, decode: Decoder, options: ReadOptions, *, html: bool) -> Iterator[Row]:
-    limit = options.max_row_bytes if html else options.max_document_bytes * 2  # CRLF may halve
+def read_whole(stream: BinaryIO, decode: Decoder, options: ReadOptions, *, html: bool) -> Iterator[ParsedRow]:
+    limit = options.max_row_bytes if html else options.max_document_bytes * 2  # CRLF to LF may halve it
     data = stream.read(limit + 1)
     if len(data) > limit:
         yield too_large(WHOLE_FILE, options)
@@ -30,7 +39,7 @@ def read_whole(stream: BinaryIO, decode: Decoder, options: ReadOptions, *, html:
         yield document(WHOLE_FILE, _main_text(text) if html else text, None, options)
 
 
-def read_lines(stream: BinaryIO, decode: Decoder, options: ReadOptions) -> Iterator[Row]:
+def read_lines(stream: BinaryIO, decode: Decoder, options: ReadOptions) -> Iterator[ParsedRow]:
     for position, data in numbered_lines(stream, options.max_row_bytes):
         if data is None:
             yield too_large(position, options)
@@ -41,7 +50,7 @@ def read_lines(stream: BinaryIO, decode: Decoder, options: ReadOptions) -> Itera
 
 
 def _as_declared(data: bytes) -> str | None:
-    """A page as UTF-8 if it is valid as that, since editors leave stale declarations; else in its declared charset."""
+    """Decode a page in its declared charset, unless it is valid UTF-8: editors leave stale declarations."""
     declared = _CHARSET.search(data[:4096])
     name = declared[1].decode().lower() if declared else "utf-8"
     for encoding in ("utf-8", "cp1252" if name in ("iso-8859-1", "latin1", "us-ascii") else name):

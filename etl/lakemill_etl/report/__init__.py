@@ -1,5 +1,1 @@
-"""The data report: one self-contained HTML page about a run's documents."""
-
-from lakemill_etl.report.page import render, write_latest
-
-__all__ = ["render", "write_latest"]
+"""Showing data to people: the HTML data report, and the rows that `data preview` and `data dump` print."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lakemill.artifacts import Shard
-from lakemill.home import Home
 from lakemill.indexed.format import parse
+from lakemill.storage.artifacts import Shard
+from lakemill.storage.home import Home
 from lakemill_etl.curation import rules
 from lakemill_etl.curation.findings import histogram, summed
 from lakemill_etl.tables.parts import read_part
@@ -23,7 +23,7 @@ class Step:
 
 
 def rejections(tables: Tables) -> Counter[tuple[str, str]]:
-    """Rows by source and reason."""
+    """Count the rows of `rejects` by source and reason."""
     sources, counts = {source.name for source in tables.home.config.sources}, Counter[tuple[str, str]]()
     for part in tables.parts(table) if (table := tables.find("rejects")) else []:
         for rows in read_part(tables.home.locate(part.uri), ["reason"]) if part.partition[0] in sources else ():

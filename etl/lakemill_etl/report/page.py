@@ -6,16 +6,16 @@ from collections.abc import Mapping
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from lakemill.artifacts import Tokenized
 from lakemill.errors import UsageError
-from lakemill.home import DATA_REPORT, Home
-from lakemill.runs import Run
-from lakemill.stage import Outcome
+from lakemill.pipeline.runs import Run
 from lakemill.storage import Location
+from lakemill.storage.artifacts import Tokenized
+from lakemill.storage.home import DATA_REPORT, Home
+from lakemill.storage.outcome import Outcome
 from lakemill_etl.curation import rules
 from lakemill_etl.curation.excerpts import excerpts
+from lakemill_etl.curation.result import CurationResult
 from lakemill_etl.report import figures
-from lakemill_etl.stages.curate import Result
 from lakemill_etl.tables.store import Tables
 
 _EXCERPT_CHARACTERS = 400
@@ -26,7 +26,7 @@ def write_latest(home: Home) -> Location:
     """Report on the newest run that got through curation."""
     for run in Run.newest_first(home):
         outcomes = {name: record.outcome for name, record in run.records().items() if record.done}
-        if "curate" in outcomes:
+        if CurationResult.stage in outcomes:
             file = home.reports / DATA_REPORT
             file.write_bytes(render(home, outcomes).encode())
             return file
@@ -36,9 +36,9 @@ def write_latest(home: Home) -> Location:
 
 
 def render(home: Home, outcomes: Mapping[str, Outcome]) -> str:
-    """The page for a run's outcomes by stage, of which `curate` is required."""
-    curated, tables = outcomes["curate"].read(Result), Tables(home)
-    shards = outcomes["tokenize"].read(Tokenized).shards if "tokenize" in outcomes else []
+    """Render the page for a run's outcomes by stage, of which `curate` is required."""
+    curated, tables = outcomes[CurationResult.stage].read(CurationResult), Tables(home)
+    shards = outcomes[Tokenized.stage].read(Tokenized).shards if Tokenized.stage in outcomes else []
     findings, rejected = curated.findings, figures.rejections(tables)
     # Rows that someone asked to remove are not put on show.
     examples = [each for drops in findings.drops if drops.reason not in rules.ON_REQUEST for each in drops.examples]
@@ -66,5 +66,5 @@ def render(home: Home, outcomes: Mapping[str, Outcome]) -> str:
 
 
 def _short(power: int) -> str:
-    """2 to this power, as in 512 or 16K."""
+    """Write 2 to this power briefly, as in 512 or 16K."""
     return f"{1 << power % 10}{' KMGT'[power // 10]}".strip()

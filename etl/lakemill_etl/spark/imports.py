@@ -13,7 +13,7 @@ class _NoPandas:
 
 @contextmanager
 def pandas_hidden() -> Iterator[None]:
-    """For libraries that import pandas only to see whether it is installed."""
+    """Make `import pandas` fail, for libraries that import it only to see whether it is installed."""
     finder = _NoPandas()
     sys.meta_path.insert(0, finder)
     try:

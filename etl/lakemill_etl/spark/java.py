@@ -22,7 +22,7 @@ class Java:
 
 
 def find_java() -> Java:
-    """The first Java that is new enough: in JAVA_HOME, on PATH, or in this environment's `jdk` folder."""
+    """Find the first Java that is new enough: in JAVA_HOME, on PATH, or in this environment's `jdk` folder."""
     bundled = Path(sys.prefix, "jdk")
     homes = [os.environ.get("JAVA_HOME"), bundled / "lib" / "jvm", bundled]
     programs: list[str | Path | None] = [home and Path(home, "bin", "java") for home in homes]

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 Addressed = Iterable[tuple[int, pa.Table]]  # tables, each with the number of the bucket that it goes to
-Blocks: TypeAlias = "RDD[tuple[int, bytes]]"  # the same, on their way
+Blocks: TypeAlias = "RDD[tuple[int, bytes]]"  # the same tables, serialized for a shuffle
 
 _RESULT = -1
 _FAILURE = re.compile(r"lakemill-failure:([A-Za-z0-9+/=]+)")
@@ -58,7 +58,7 @@ class Buckets:
         return spread.mapPartitions(partial(_guarded, lambda part: (b for t in part for b in _pack(function(t)))))
 
     def plus(self, blocks: Blocks) -> "Buckets":
-        """These buckets with more tables in them. Spark moves only the new ones."""
+        """Return these buckets with more tables in them. Spark moves only the new ones."""
         return Buckets(self._blocks.union(blocks.partitionBy(self.count, int)), self.count)
 
     def rescatter(self, function: Callable[[list[pa.Table]], Addressed]) -> Blocks:
@@ -71,7 +71,7 @@ class Buckets:
     def reduce_and_scatter(
         self, title: str, function: Callable[[int, list[pa.Table]], tuple[R, Addressed]]
     ) -> tuple[list[R], Blocks]:
-        """Each bucket's small result comes back. Its tables wait on the executors' disks."""
+        """Call `function` on each bucket and collect its small results. Its tables wait on the executors' disks."""
         from pyspark import StorageLevel
 
         def both(bucket: int, tables: list[pa.Table]) -> Iterator[tuple[int, Any]]:
@@ -103,7 +103,7 @@ def _unpack(blocks: Iterable[tuple[int, bytes]]) -> list[pa.Table]:
 
 
 def _guarded(function: Callable[[Any], Iterable[R]], items: Iterable[Any]) -> Iterator[R]:
-    """Runs in an executor, and wraps a failure so that the driver can find it in Java's stack trace."""
+    """Call `function` in an executor, and wrap a failure so that the driver can find it in Java's stack trace."""
     try:
         yield from function(items)
     except Exception as error:
@@ -114,7 +114,7 @@ def _guarded(function: Callable[[Any], Iterable[R]], items: Iterable[Any]) -> It
 
 
 def _freeze_imports() -> None:
-    """Spark's worker collects garbage after every task, and would walk all that was imported each time."""
+    """Hide imported modules from the garbage collector, which Spark's worker runs after every task."""
     global _frozen_modules
     if len(sys.modules) > _frozen_modules:
         _frozen_modules = len(sys.modules)

@@ -74,7 +74,7 @@ def stop() -> None:
 
 
 def jvm_output() -> str:
-    """The last lines that the JVM printed, without its stack frames."""
+    """Return the last lines that the JVM printed, without its stack frames."""
     if _output is None:
         return ""
     size = os.fstat(_output.fileno()).st_size
@@ -125,14 +125,14 @@ def _start(settings: Spark) -> "SparkContext":
 
 @cache
 def _socket_folder() -> str:
-    """Spark trusts whoever can reach these sockets, so it is private. Their paths are limited to about 100 bytes."""
+    """Make a private folder for Spark's sockets, which trust whoever reaches them. Their paths must fit 100 bytes."""
     folder = tempfile.mkdtemp(prefix="lakemill-", dir="/tmp" if len(tempfile.gettempdir()) > 40 else None)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 
 def _dismiss_accumulators(context: "SparkContext") -> None:
-    """Stopping their server takes up to a second, which nobody need wait for."""
+    """Stop Spark's accumulator server in the background, since that takes up to a second."""
     server, context._accumulatorServer = context._accumulatorServer, None  # type: ignore[assignment]
 
     def shut_down() -> None:

@@ -3,81 +3,100 @@
 import logging
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenizers import Tokenizer
 
-from lakemill.artifacts import FittedTokenizer
 from lakemill.config import Config
 from lakemill.errors import LakemillError, UsageError
-from lakemill.home import Home
+from lakemill.pipeline.results import StoredResults
+from lakemill.pipeline.stage import CachedStage, StageContext
 from lakemill.progress import progress
-from lakemill.stage import Outcome, StageContext
-from lakemill_etl.curation.dataset import Documents
+from lakemill.storage.artifacts import FittedTokenizer
+from lakemill.storage.home import Home
+from lakemill.storage.outcome import Outcome
+from lakemill.storage.problems import Problem, Survey
+from lakemill_etl.curation.dataset import CuratedSlice
+from lakemill_etl.curation.result import CurationResult, curated_documents
 from lakemill_etl.readers.rows import MEGABYTE
-from lakemill_etl.stages import curate
 from lakemill_etl.tokenizing.folder import TokenizerFiles, fit, take
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
 _SAMPLED_CHARACTERS = 200_000  # of one document, so that no single one shapes the vocabulary
 _LONG_RUN = re.compile(r"(?<!\S)\S{1000,}+|(?<!\s)\s{1000,}+")
 
 
-def pin(home: Home) -> str | None:
-    """The content id of the configured tokenizer, if there is one."""
-    if given := _given(home.config):
-        return given.content_id
-    if all(source.indexed for source in home.config.sources):
-        raise UsageError("Indexed sources hold no text to fit a tokenizer on. Set tokenizer.from to the one they used.")
-    return None
+class TokenizerResult(FittedTokenizer):
+    internal: ClassVar[tuple[str, ...]] = ("inherited",)
+
+    inherited: bool  # from the parent model
 
 
-def identity(context: StageContext) -> dict[str, Any]:
-    # A continued model keeps its parent's tokenizer, which was stored under the parent's settings.
-    recipe = context.parent.recipe if context.parent else context.config.recipe()
-    if recipe["tokenizer"].get("from") or recipe["model"].get("from"):
-        return {"tokenizer.from": _inherited(context).content_id if context.parent else context.pinned}
-    return {"tokenizer": recipe["tokenizer"]}
+class FitTokenizer(CachedStage[str | None]):
+    artifact = TokenizerResult
+    version = 1
+    needs_champion = True  # a continued model keeps its parent's tokenizer
 
+    def pin(self, home: Home) -> str | None:
+        """Return the content id of the configured tokenizer, if there is one."""
+        if given := _given(home.config):
+            return given.content_id
+        if all(source.indexed for source in home.config.sources):
+            raise UsageError(
+                "Indexed sources hold no text to fit a tokenizer on. Set tokenizer.from to the one they used."
+            )
+        return None
 
-def run(context: StageContext) -> Outcome:
-    settings = context.config.tokenizer
-    files, verb = (
-        (_inherited(context), "kept from the champion") if context.parent else (_given(context.config), "taken")
-    )
-    if files is None:
-        train = [group for group in curate.documents(context) if group.split == "train"]
-        files, verb = fit(_sample(train, settings.sample_megabytes * MEGABYTE), settings.vocab_size), "fitted"
-    elif not context.parent and files.content_id != context.pinned:
-        raise LakemillError("The configured tokenizer changed after this run began. Start a new run.")
-    tokenizer = Tokenizer.from_buffer(files.model)
-    result = FittedTokenizer(
-        tokenizer=files.write(context.attempt / "tokenizer").uri,
-        eod_id=tokenizer.token_to_id(files.end_token),
-        vocab_size=max(tokenizer.get_vocab().values()) + 1,
-    )
-    if verb == "fitted" and result.vocab_size < settings.vocab_size:
-        log.info("The text yields only %d of the %d tokens asked for.", result.vocab_size, settings.vocab_size)
-    outcome = Outcome.of(result, content_id=files.content_id, summary=f"{result.vocab_size:,} tokens, {verb}")
-    return outcome.model_copy(update={"details": {"inherited": context.parent is not None}})
+    def identity(self, context: StageContext[str | None]) -> dict[str, Any]:
+        # A parent's tokenizer was stored under the parent's settings.
+        recipe = context.parent.recipe if context.parent else context.config.recipe()
+        if recipe["tokenizer"].get("from") or recipe["model"].get("from"):
+            return {"tokenizer.from": _inherited(context).content_id if context.parent else context.pinned}
+        return {"tokenizer": recipe["tokenizer"]}
 
+    def run(self, context: StageContext[str | None]) -> Outcome:
+        settings = context.config.tokenizer
+        files, verb = (
+            (_inherited(context), "kept from the champion") if context.parent else (_given(context.config), "taken")
+        )
+        if files is None:
+            curated = curated_documents(context.home, context.result(CurationResult))
+            train = [group for group in curated if group.split == "train"]
+            files, verb = fit(_sample(train, settings.sample_megabytes * MEGABYTE), settings.vocab_size), "fitted"
+        elif not context.parent and files.content_id != context.pinned:
+            raise LakemillError("The configured tokenizer changed after this run began. Start a new run.")
+        tokenizer = Tokenizer.from_buffer(files.model)
+        result = TokenizerResult(
+            tokenizer=files.write(context.attempt / "tokenizer").uri,
+            eod_id=tokenizer.token_to_id(files.end_token),
+            vocab_size=max(tokenizer.get_vocab().values()) + 1,
+            inherited=context.parent is not None,
+        )
+        if verb == "fitted" and result.vocab_size < settings.vocab_size:
+            log.info("The text yields only %d of the %d tokens asked for.", result.vocab_size, settings.vocab_size)
+        return Outcome.of(result, content_id=files.content_id, summary=f"{result.vocab_size:,} tokens, {verb}")
 
-def reuse(context: StageContext, outcome: Outcome) -> bool:
-    if context.parent:
-        if outcome.content_id != _inherited(context).content_id:
+    def problems(self, stored: StoredResults, survey: Survey) -> Iterator[Problem]:
+        from lakemill_etl.integrity import tokenizers
+
+        return tokenizers.problems(stored, survey)
+
+    def reuse(self, context: StageContext[str | None], outcome: Outcome) -> bool:
+        result = outcome.read(TokenizerResult)
+        if context.parent:
+            if outcome.content_id != _inherited(context).content_id:
+                return False
+        elif result.inherited and context.pinned is None:  # it may not be what these settings would fit
             return False
-    elif outcome.details["inherited"] and context.pinned is None:  # it may not be what these settings would fit
+        file = context.home.locate(result.tokenizer)
+        try:
+            if TokenizerFiles.read(file).content_id == outcome.content_id:
+                return True
+        except FileNotFoundError:
+            pass
+        log.warning("%s is missing or has been changed, so the tokenizer is made again.", file)
         return False
-    file = context.home.locate(outcome.read(FittedTokenizer).tokenizer)
-    try:
-        if TokenizerFiles.read(file).content_id == outcome.content_id:
-            return True
-    except FileNotFoundError:
-        pass
-    log.warning("%s is missing or has been changed, so the tokenizer is made again.", file)
-    return False
 
 
 def _given(config: Config) -> TokenizerFiles | None:
@@ -86,7 +105,7 @@ def _given(config: Config) -> TokenizerFiles | None:
     return take(config.model.from_, "model.from") if config.model.from_ else None
 
 
-def _inherited(context: StageContext) -> TokenizerFiles:
+def _inherited(context: StageContext[str | None]) -> TokenizerFiles:
     assert context.parent
     for file in (context.parent.data.tokenizer, f"{context.parent.export}/tokenizer.json"):
         try:
@@ -99,8 +118,8 @@ def _inherited(context: StageContext) -> TokenizerFiles:
     )
 
 
-def _sample(groups: list[Documents], budget: float) -> Iterator[str]:
-    """From each source, in proportion, the documents with the lowest ids: ids are hashes, so that is a fair draw."""
+def _sample(groups: list[CuratedSlice], budget: float) -> Iterator[str]:
+    """Draw text from each source in proportion. Ids are hashes, so taking the lowest ones is a fair draw."""
     total = sum(group.text_bytes for group in groups)
     with progress("Fitting the tokenizer", len(groups)) as report:
         for index, group in enumerate(groups):

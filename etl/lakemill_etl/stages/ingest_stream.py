@@ -1,39 +1,50 @@
 """The `ingest_stream` stage: Kafka topics, up to the pinned offsets, into `raw` and `rejects`."""
 
 from lakemill.config.sources import Source
-from lakemill.home import Home
+from lakemill.pipeline.stage import Stage, StageContext
 from lakemill.progress import progress
-from lakemill.stage import Outcome, StageContext
+from lakemill.storage.home import Home
+from lakemill.storage.outcome import Outcome
 from lakemill_etl.ingestion import ledger as ledgers
-from lakemill_etl.ingestion.outcome import Landed, Tally, announce, outcome, report_rejects
+from lakemill_etl.ingestion.outcome import Tally, report_rejects
+from lakemill_etl.ingestion.result import Landed, StreamIngested, conclude
 from lakemill_etl.tables.store import Tables
 
-
-def pin(home: Home) -> dict[str, dict[str, int]]:
-    """Each topic's end offsets, by partition."""
-    ends = {}
-    for source in _sources(home):
-        from lakemill_etl.streaming.topic import Topic  # kafka-python is slow to import
-
-        with Topic(source) as topic:
-            ends[source.name] = {str(number): bounds.end for number, bounds in topic.bounds().items()}
-    return ends
+EndOffsets = dict[str, dict[int, int]]  # by source, then partition
 
 
-def run(context: StageContext) -> Outcome:
-    total, landed, changed = Tally(), {}, False
-    for source in _sources(context.home):
-        from lakemill_etl.streaming.ingester import Ingester
+class IngestStream(Stage[EndOffsets]):
+    artifact = StreamIngested
+    writes_tables = True
 
-        tables = Tables(context.home)
-        ends = {int(number): end for number, end in context.pinned[source.name].items()}
-        with Ingester(tables, source) as ingester, progress(f"Reading {source.name}") as report:
-            ingester.catch_up(ends, report)
-        report_rejects(source, ingester.tally)
-        total.add(ingester.tally)
-        changed |= ingester.changed
-        landed[source.name] = _landed(tables, source)
-    return announce(context.home, "ingest_stream", outcome(total, landed, changed=changed))
+    def pin(self, home: Home) -> EndOffsets:
+        ends = {}
+        for source in _sources(home):
+            from lakemill_etl.streaming.topic import Topic  # kafka-python is slow to import
+
+            with Topic(source) as topic:
+                ends[source.name] = {number: bounds.end for number, bounds in topic.bounds().items()}
+        return ends
+
+    def run(self, context: StageContext[EndOffsets]) -> Outcome:
+        total, landed, changed = Tally(), {}, False
+        warnings: list[str] = []
+        for source in _sources(context.home):
+            from lakemill_etl.streaming.ingester import Ingester
+
+            tables = Tables(context.home)
+            with Ingester(tables, source) as ingester, progress(f"Reading {source.name}") as report:
+                ingester.catch_up(context.pinned[source.name], report)
+            report_rejects(source, ingester.tally)
+            total.add(ingester.tally)
+            changed |= ingester.changed
+            warnings += filter(None, [ingester.warning])
+            landed[source.name] = _landed(tables, source)
+        result = StreamIngested(
+            read=total.read, accepted=total.accepted, rejected=total.rejected, reasons=total.reasons, sources=landed
+        )
+        outcome = conclude(context.home, result.model_copy(update={"warnings": warnings}), changed=changed)
+        return outcome.model_copy(update={"summary": ". ".join([outcome.summary, *warnings])})
 
 
 def _landed(tables: Tables, source: Source) -> Landed:

@@ -1,92 +1,121 @@
 """The `tokenize` stage: `curated` into Megatron shards, for each source and split."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import ValidationError
 
-from lakemill.artifacts import FittedTokenizer, Record, Tokenized
-from lakemill.hashing import digest
-from lakemill.stage import Outcome, StageContext
-from lakemill_etl.curation.dataset import Documents
+from lakemill.pipeline.results import StoredResults
+from lakemill.pipeline.stage import CachedStage, Erasing, StageContext
+from lakemill.storage import Location
+from lakemill.storage.artifacts import Curated, FittedTokenizer, Record, Tokenized
+from lakemill.storage.hashing import digest
+from lakemill.storage.outcome import Outcome
+from lakemill.storage.problems import Problem, Survey
+from lakemill_etl.curation.dataset import CuratedSlice
 from lakemill_etl.curation.redaction import text_version
+from lakemill_etl.curation.result import CurationResult, curated_documents
+from lakemill_etl.erasure.shards import erase_from_shards
 from lakemill_etl.spark.jobs import run_each
-from lakemill_etl.stages import curate
-from lakemill_etl.tokenizing.earlier import SUFFIXES, Written
-from lakemill_etl.tokenizing.encoders import Unfaithful
+from lakemill_etl.tokenizing.earlier import SUFFIXES, WrittenShard
+from lakemill_etl.tokenizing.encoders import FastokensMismatch
 from lakemill_etl.tokenizing.shards import ShardTask, write_shard
 
 log = logging.getLogger(__name__)
 
-VERSION = 2
 SHARD_BYTES = 16 << 20  # of text
 _MOST_SHARDS = 512  # of one source and split: training maps them all
 
 
-class _Last(Record):
-    """The last tokenization, which the cache remembers."""
+class TokenizingResult(Tokenized):
+    internal: ClassVar[tuple[str, ...]] = ("sizes",)
+
+    sizes: list[list[int]]  # of each shard's files, in the order of SUFFIXES
+
+
+class _LastTokenization(Record):
+    """What the cache remembers of the last tokenization, so that the next can reuse its tokens."""
 
     recipe: str  # all but the doc_id that decides a document's tokens
-    shards: list[Written] = []
+    shards: list[WrittenShard] = []
     unfaithful: str | None = None  # why fastokens was not used
 
 
-def identity(context: StageContext) -> dict[str, Any]:
-    return {
-        "documents": context.upstream["curate"].content_id,
-        "tokenizer": context.upstream["fit_tokenizer"].content_id,
-    }
+class Tokenize(CachedStage[None]):
+    artifact = TokenizingResult
+    version = 2
+    gc_kind = "shards"
+
+    def identity(self, context: StageContext[None]) -> dict[str, Any]:
+        return {
+            "documents": context.content_id(Curated),
+            "tokenizer": context.content_id(FittedTokenizer),
+        }
+
+    def run(self, context: StageContext[None]) -> Outcome:
+        tokenizer_id, memory = context.content_id(FittedTokenizer), context.home.cache / "shards.json"
+        recipe = [self.version, version("fastokens"), tokenizer_id, text_version(context.config.curate.redact_pii)]
+        last = _LastTokenization(recipe=digest(recipe))
+        with suppress(FileNotFoundError, ValidationError):
+            stored = None if context.forced else _LastTokenization.model_validate_json(memory.read_bytes())
+            if stored and stored.recipe == last.recipe:
+                last = stored
+        groups = curated_documents(context.home, context.result(CurationResult))
+        written, unfaithful = _write(context, groups, last)
+        if unfaithful:  # one sample is enough to doubt every shard, old or new
+            last = _LastTokenization(recipe=last.recipe, unfaithful=unfaithful)
+            context.attempt.delete()
+            written, _ = _write(context, groups, last)
+        with suppress(FileNotFoundError):  # the cache may be deleted at any moment
+            memory.write_bytes(last.model_copy(update={"shards": written}).model_dump_json().encode())
+
+        shards = [each.shard for each in written]
+        reused = sum(not shard.prefix.startswith(context.attempt.uri) for shard in shards)
+        summary = f"{sum(shard.tokens for shard in shards):,} tokens in {len(shards)} shards"
+        sizes = [each.sizes for each in written]
+        return Outcome.of(
+            TokenizingResult(**context.result(FittedTokenizer).model_dump(), shards=shards, sizes=sizes),
+            content_id=digest([tokenizer_id, [(shard.source, shard.split, shard.content_id) for shard in shards]]),
+            summary=f"{summary} ({reused} reused)" if reused else summary,
+        )
+
+    def reuse(self, context: StageContext[None], outcome: Outcome) -> bool:
+        result = outcome.read(TokenizingResult)
+        if not context.home.locate(result.tokenizer).exists():
+            log.info("%s is missing, so tokenizing runs again.", result.tokenizer)
+            return False
+        attempts = {shard.prefix.rsplit("/", 3)[0] for shard in result.shards}
+        stored = {info.uri: info.size for attempt in attempts for info in context.home.locate(attempt).walk()}
+        for shard, sizes in zip(result.shards, result.sizes, strict=True):
+            for suffix, size in zip(SUFFIXES, sizes, strict=True):
+                if stored.get(shard.prefix + suffix) != size:
+                    log.warning("%s%s is missing or cut short, so tokenizing runs again.", shard.prefix, suffix)
+                    return False
+        return True
+
+    def problems(self, stored: StoredResults, survey: Survey) -> Iterator[Problem]:
+        from lakemill_etl.integrity import shards
+
+        return shards.problems(stored, survey)
+
+    def bulk(self, part: Location) -> Iterator[Location]:
+        """Yield the token files: lineage needs only each document's id and length."""
+        return (part.at(file.uri) for file in part.walk() if file.uri.endswith(".bin"))
+
+    def erase(self, stored: StoredResults, erasing: Erasing) -> None:
+        erase_from_shards(stored, erasing.doc_ids)
 
 
-def run(context: StageContext) -> Outcome:
-    fitted, memory = context.upstream["fit_tokenizer"], context.home.cache / "shards.json"
-    recipe = [VERSION, version("fastokens"), fitted.content_id, text_version(context.config.curate.redact_pii)]
-    last = _Last(recipe=digest(recipe))
-    with suppress(FileNotFoundError, ValidationError):
-        if not context.forced and (stored := _Last.model_validate_json(memory.read_bytes())).recipe == last.recipe:
-            last = stored
-    groups = curate.documents(context)
-    written, unfaithful = _write(context, groups, last)
-    if unfaithful:  # one sample is enough to doubt every shard, old or new
-        last = _Last(recipe=last.recipe, unfaithful=unfaithful)
-        context.attempt.delete()
-        written, _ = _write(context, groups, last)
-    with suppress(FileNotFoundError):  # the cache may be deleted at any moment
-        memory.write_bytes(last.model_copy(update={"shards": written}).model_dump_json().encode())
-
-    shards = [each.shard for each in written]
-    reused = sum(not shard.prefix.startswith(context.attempt.uri) for shard in shards)
-    summary = f"{sum(shard.tokens for shard in shards):,} tokens in {len(shards)} shards"
-    outcome = Outcome.of(
-        Tokenized(**fitted.read(FittedTokenizer).model_dump(), shards=shards),
-        content_id=digest([fitted.content_id, [(shard.source, shard.split, shard.content_id) for shard in shards]]),
-        summary=f"{summary} ({reused} reused)" if reused else summary,
-    )
-    return outcome.model_copy(update={"details": {"sizes": [each.sizes for each in written]}})
-
-
-def reuse(context: StageContext, outcome: Outcome) -> bool:
-    result = outcome.read(Tokenized)
-    if not context.home.locate(result.tokenizer).exists():
-        log.info("%s is missing, so tokenizing runs again.", result.tokenizer)
-        return False
-    attempts = {shard.prefix.rsplit("/", 3)[0] for shard in result.shards}
-    stored = {info.uri: info.size for attempt in attempts for info in context.home.locate(attempt).walk()}
-    for shard, sizes in zip(result.shards, outcome.details["sizes"], strict=True):
-        for suffix, size in zip(SUFFIXES, sizes, strict=True):
-            if stored.get(shard.prefix + suffix) != size:
-                log.warning("%s%s is missing or cut short, so tokenizing runs again.", shard.prefix, suffix)
-                return False
-    return True
-
-
-def _write(context: StageContext, groups: list[Documents], last: _Last) -> tuple[list[Written], str | None]:
-    """The shards, unless a task found a reason not to use fastokens."""
+def _write(
+    context: StageContext[None], groups: list[CuratedSlice], last: _LastTokenization
+) -> tuple[list[WrittenShard], str | None]:
+    """Write the shards. Also returns a reason not to use fastokens, if a task found one."""
     if last.unfaithful:
         log.warning("fastokens %s, so the slower tokenizers does the work.", last.unfaithful)
-    tokenizer, locate, tasks = context.upstream["fit_tokenizer"].read(FittedTokenizer), context.home.locate, []
+    tokenizer, locate, tasks = context.result(FittedTokenizer), context.home.locate, []
     for group in groups:
         before = [each for each in last.shards if (each.shard.source, each.shard.split) == (group.source, group.split)]
         for index, documents in enumerate(group.divided(_shard_count(group.text_bytes))):
@@ -100,10 +129,10 @@ def _write(context: StageContext, groups: list[Documents], last: _Last) -> tuple
                 ShardTask(documents, tokenizer, locate(tokenizer.tokenizer), folder, not last.unfaithful, earlier)
             )
     results = run_each(context.config.spark, "Tokenizing", write_shard, tasks)
-    unfaithful = next((str(result) for result in results if isinstance(result, Unfaithful)), None)
-    return [result for result in results if isinstance(result, Written)], unfaithful
+    unfaithful = next((str(result) for result in results if isinstance(result, FastokensMismatch)), None)
+    return [result for result in results if isinstance(result, WrittenShard)], unfaithful
 
 
 def _shard_count(text_bytes: int) -> int:
-    """A power of two, so that the shards' bounds seldom move as a source grows."""
+    """Choose a power of two, so that the shards' bounds seldom move as a source grows."""
     return min(1 << (text_bytes // SHARD_BYTES).bit_length(), _MOST_SHARDS)

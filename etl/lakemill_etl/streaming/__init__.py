@@ -1,1 +1,1 @@
-"""Kafka topics into `raw` and `rejects`. Offsets commit with the rows, so each message lands once."""
+"""Reading Kafka topics into `raw` and `rejects`. Offsets commit with the rows, so each message lands once."""

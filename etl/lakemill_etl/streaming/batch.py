@@ -9,25 +9,25 @@ import pyarrow.compute as pc
 from kafka.consumer.fetcher import ConsumerRecord
 
 from lakemill.config.sources import Kafka
-from lakemill.erasures import Blocklist
+from lakemill.lineage.erasures import Blocklist
 from lakemill_etl.ingestion.batches import RowBuffer
-from lakemill_etl.ingestion.ledger import Input, Ledger
+from lakemill_etl.ingestion.ledger import InputProgress, Ledger
 from lakemill_etl.ingestion.outcome import Tally, erased
 from lakemill_etl.readers.fields import as_key, from_record
 from lakemill_etl.readers.json_rows import fast_reader, parse
-from lakemill_etl.readers.rows import Document, ReadOptions, Reject, Row, doc_id, document, too_large
-from lakemill_etl.streaming.position import fingerprint
+from lakemill_etl.readers.rows import ParsedDocument, ParsedRow, ReadOptions, Reject, doc_id, document, too_large
+from lakemill_etl.streaming.position import message_digest
 from lakemill_etl.tables.schemas import SCHEMAS
 
 _ROW_OVERHEAD = 300
 _ROW = 1  # to the readers, a value is the only row of a file
-_TOMBSTONE = Document(_ROW, doc_id(b""), None, b"")
+_TOMBSTONE = ParsedDocument(_ROW, doc_id(b""), None, b"")
 _LAST_MILLISECOND = 253_402_300_799_999  # of the year 9999; producers may write any number
 
 
 @dataclass
 class _Columns:
-    """The accepted messages. Their texts become Arrow at once, so that the next poll reuses their memory."""
+    """The accepted messages, by column. Texts become Arrow at once, so that the next poll reuses their memory."""
 
     texts: list[pa.Array] = field(default_factory=list)
     doc_ids: list[str] = field(default_factory=list)
@@ -37,8 +37,8 @@ class _Columns:
     offsets: list[int] = field(default_factory=list)
     times: list[int | None] = field(default_factory=list)
 
-    def extend(self, name: str, messages: list[ConsumerRecord], rows: list[Row]) -> int:
-        """Returns the size of their text."""
+    def extend(self, name: str, messages: list[ConsumerRecord], rows: list[ParsedRow]) -> int:
+        """Append one partition's accepted messages, and return the size of their text."""
         _, doc_ids, value_ids, texts = zip(*rows, strict=True)
         self.texts.append(pa.array(texts, pa.large_binary()).view(pa.large_string()))
         self.doc_ids += doc_ids
@@ -72,7 +72,7 @@ class _Columns:
         return pa.table(columns)
 
 
-class Batch:
+class MessageBatch:
     def __init__(self, kafka: Kafka, options: ReadOptions, blocklist: Blocklist) -> None:
         self._is_json, self._options, self._blocklist = kafka.value == "json", options, blocklist
         self._max_row_bytes, self._ordinary_row = options.max_row_bytes, fast_reader(options)
@@ -87,7 +87,7 @@ class Batch:
         self.size = 0
 
     def add(self, name: str, messages: list[ConsumerRecord]) -> None:
-        """Take one partition's messages."""
+        """Parse one partition's messages, and add each as an accepted row or a reject."""
         if not messages:
             return
         self._last[name] = messages[-1]
@@ -103,8 +103,8 @@ class Batch:
                         (f"{name}@{message.offset}", row.reason, row.detail, name, message.offset)
                     )
                     self.tally.reject(f"{name}@{message.offset}", row.reason, row.detail)
-            messages = [message for message, row in zip(messages, rows, strict=True) if isinstance(row, Document)]
-            rows = [row for row in rows if isinstance(row, Document)]
+            messages = [message for message, row in zip(messages, rows, strict=True) if isinstance(row, ParsedDocument)]
+            rows = [row for row in rows if isinstance(row, ParsedDocument)]
         if rows:
             size = self._raw.extend(name, messages, rows)
             self._accepted[name] += len(rows)
@@ -114,18 +114,18 @@ class Batch:
             self.size += size
 
     def tables(self, source: str, generation: int) -> tuple[pa.Table, pa.Table]:
-        """The rows for `raw` and for `rejects`."""
+        """Return the batch's rows for `raw` and for `rejects`."""
         raw = self._raw.as_arrow(source, generation, has_id_field=self._options.id_field is not None)
         return raw, self._rejects.take(source=source)
 
-    def advance(self, ledger: Ledger, offsets: dict[str, int], generation: int) -> dict[str, Input]:
-        """The ledger's inputs once this batch is in."""
+    def advance(self, ledger: Ledger, offsets: dict[str, int], generation: int) -> dict[str, InputProgress]:
+        """Return the ledger's inputs as they will be once this batch is committed."""
         inputs = dict(ledger.inputs)
         for name, offset in offsets.items():
             item = inputs[name]
             update: dict[str, object] = {"offset": offset}
             if message := self._last.get(name):
-                update["last"] = (message.offset, fingerprint(message))
+                update["last"] = (message.offset, message_digest(message))
             if self._accepted[name]:
                 accepted = item.accepted + self._accepted[name]
                 update |= {
@@ -138,7 +138,7 @@ class Batch:
             inputs[name] = item.model_copy(update=update)
         return inputs
 
-    def _unless_erased(self, message: ConsumerRecord, row: Row) -> Row:
+    def _unless_erased(self, message: ConsumerRecord, row: ParsedRow) -> ParsedRow:
         if isinstance(row, Reject):
             return row
         message_key = as_key(message.key)
@@ -146,7 +146,7 @@ class Batch:
         text_id = "" if row is _TOMBSTONE else row.doc_id  # all tombstones share one doc_id
         return erased(_ROW) if self._blocklist.blocks(text_id, key) else row
 
-    def _read(self, message: ConsumerRecord) -> Row:
+    def _read(self, message: ConsumerRecord) -> ParsedRow:
         value, options = message.value, self._options
         if value is None and message.key:
             return _TOMBSTONE

@@ -6,18 +6,22 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from lakemill.config.sources import Source
-from lakemill.erasures import Blocklist
 from lakemill.errors import LakemillError, UsageError
+from lakemill.lineage.erasures import Blocklist
+from lakemill.storage import fencing
+from lakemill.storage.fencing import LeaseLost
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.ledger import Ledger
 from lakemill_etl.ingestion.outcome import Tally, check_field, check_share
 from lakemill_etl.readers.rows import MEGABYTE, ReadOptions
-from lakemill_etl.streaming.batch import Batch
+from lakemill_etl.streaming.batch import MessageBatch
 from lakemill_etl.streaming.landing import land
 from lakemill_etl.streaming.position import find_start, input_name, partitions_of
 from lakemill_etl.streaming.topic import PositionLost, Topic
@@ -35,7 +39,7 @@ class Ingester:
         self._tables, self._config, self._source, self._kafka = tables, tables.home.config, source, source.kafka
         self._options = ReadOptions.of(source, self._config.ingest)
         self._resources = ExitStack()
-        self._landing: tuple[Batch, Future[tuple[str | None, Ledger] | None]] | None = None
+        self._landing: tuple[MessageBatch, Future[tuple[str | None, Ledger] | None]] | None = None
         self._group: Topic | None = None
         self._ends: Mapping[int, int] | None = None
         self._settled = False  # the stored ledger has had this source's topic and settings
@@ -43,11 +47,12 @@ class Ingester:
         self._on_commit: Callable[[Tally], None] = lambda tally: None
         self.tally = Tally()  # of the rows that this ingester committed
         self.changed = False
+        self.warning: str | None = None  # that deletes may have been missed
 
     def __enter__(self) -> Self:
         self._topic = self._resources.enter_context(Topic(self._source))
         self._lander = self._resources.enter_context(ThreadPoolExecutor(1))
-        gc.freeze()  # or the garbage that each poll makes has every imported module searched again
+        gc.freeze()  # otherwise each poll's garbage makes the collector walk every imported module again
         self._resources.callback(gc.unfreeze)
         return self
 
@@ -55,7 +60,7 @@ class Ingester:
         self._resources.close()
 
     def catch_up(self, ends: Mapping[int, int], report: Callable[[int], None] = lambda count: None) -> None:
-        """Read up to these offsets."""
+        """Read and commit each partition's messages up to its offset in `ends`."""
         self._ends = ends
         self._restart()
         while self._is_behind() or not self._commit():
@@ -71,7 +76,11 @@ class Ingester:
         """Read until `stop` is set, and then commit what has been read."""
         self._on_commit = committed
         self._restart()
-        self._commit()
+        is_new = self._pointer is None
+        while not self._commit():  # the source needs a pointer, since an erasure reaches a stream by moving it
+            pass
+        if is_new:
+            self._restart()  # an erasure just before this first commit had no pointer to move
         checked = time.monotonic()
         while not stop.is_set():
             self._step()
@@ -84,13 +93,11 @@ class Ingester:
 
     def _restart(self) -> None:
         """Drop what is uncommitted, and go on from what the table says."""
-        with ledgers.writers_lease(self._tables):
-            raw = self._tables.load("raw")
-            self._pointer = ledgers.pointer(raw, self._source.name)
-            self._stored = ledgers.read_ledger(self._tables, raw, self._source.name)
-            ledgers.settle_rejects(self._tables, self._source.name)
-            self._blocklist = Blocklist.read(self._tables.home, self._source.name)  # an erasure moves the pointer
+        self._read_progress()
         self._start = find_start(self._config, self._source, self._topic, self._stored)
+        if self._start.warning and not self.warning:
+            self.warning = self._start.warning
+            log.warning("%s", self.warning)
         if self._settled and self._start.keep_below is not None:
             raise UsageError(f'Another process now reads source "{self._source.name}" with other settings. Restart.')
         self._settled = self._pointer is not None and self._start.keep_below is None
@@ -99,9 +106,20 @@ class Ingester:
             number: _NO_END if self._ends is None else min(self._ends.get(number, 0), end)
             for number, (_, end) in self._start.bounds.items()
         }
-        self._batch = Batch(self._kafka, self._options, self._blocklist)
+        self._batch = MessageBatch(self._kafka, self._options, self._blocklist)
         self._topic.seek({number: offset for number, offset in self._offsets.items() if offset < self._stops[number]})
         self._progressed = time.monotonic()
+
+    def _read_progress(self) -> None:
+        while True:
+            with suppress(LeaseLost), ledgers.writers_lease(self._tables):
+                raw = self._tables.load("raw")
+                self._pointer = ledgers.pointer(raw, self._source.name)
+                self._stored = ledgers.read_ledger(self._tables, raw, self._source.name)
+                ledgers.settle_rejects(self._tables, self._source.name)
+                self._blocklist = Blocklist.read(self._tables.home, self._source.name)  # an erasure moves the pointer
+                return
+            fencing.check()  # a stream goes on after a stall, but a stage that has been taken over does not
 
     def _is_behind(self) -> bool:
         return any(offset < self._stops[number] for number, offset in self._offsets.items())
@@ -144,7 +162,7 @@ class Ingester:
             self._restart()
 
     def _commit(self, *, wait: bool = True) -> bool:
-        """Land the batch. If another consumer got there first, restart from its offsets and return False."""
+        """Commit the batch. If another consumer got there first, restart from its offsets and return False."""
         if not self._await_landing():
             return False
         start, batch = self._start, self._batch
@@ -153,8 +171,9 @@ class Ingester:
             return True
         self._check(batch.tally)
         # In another thread, since compressing takes about as long as reading the next batch.
-        landing = self._lander.submit(land, self._tables, self._source.name, self._pointer, start, batch, offsets)
-        self._landing, self._batch = (batch, landing), Batch(self._kafka, self._options, self._blocklist)
+        commit = partial(land, self._tables, self._source.name, self._pointer, start, batch, offsets)
+        landing = self._lander.submit(copy_context().run, commit)  # the context holds the stage's lease
+        self._landing, self._batch = (batch, landing), MessageBatch(self._kafka, self._options, self._blocklist)
         return self._await_landing() if wait else True
 
     def _await_landing(self) -> bool:

@@ -5,22 +5,26 @@ from contextlib import suppress
 import pyarrow as pa
 from pyiceberg.table import Table
 
+from lakemill.storage.fencing import LeaseLost
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.ledger import Ledger
 from lakemill_etl.streaming import upkeep
-from lakemill_etl.streaming.batch import Batch
-from lakemill_etl.streaming.position import Start
+from lakemill_etl.streaming.batch import MessageBatch
+from lakemill_etl.streaming.position import ReadStart
 from lakemill_etl.tables.catalog import CONFLICTS
-from lakemill_etl.tables.parts import Part, write_part
+from lakemill_etl.tables.parts import PartFile, write_part
 from lakemill_etl.tables.schemas import SCHEMAS
 from lakemill_etl.tables.store import Tables
 
 
 def land(
-    tables: Tables, source: str, pointer: str | None, start: Start, batch: Batch, offsets: dict[str, int]
+    tables: Tables, source: str, pointer: str | None, start: ReadStart, batch: MessageBatch, offsets: dict[str, int]
 ) -> tuple[str | None, Ledger] | None:
-    """The source's new pointer and ledger, or None if another writer has moved on from `pointer`."""
-    with ledgers.writers_lease(tables), suppress(*CONFLICTS):
+    """Commit a batch, and return the source's new pointer and ledger.
+
+    None means that another writer has moved `pointer` or taken over the lease, so only the table tells what landed.
+    """
+    with suppress(LeaseLost), ledgers.writers_lease(tables), suppress(*CONFLICTS):
         raw = tables.load("raw")
         if ledgers.pointer(raw, source) == pointer:
             ledger = _commit(tables, raw, source, start, batch, offsets)
@@ -33,8 +37,10 @@ def land(
     return None
 
 
-def _commit(tables: Tables, raw: Table, source: str, start: Start, batch: Batch, offsets: dict[str, int]) -> Ledger:
-    def with_new(table: str, parts: list[Part], rows: pa.Table) -> list[Part]:
+def _commit(
+    tables: Tables, raw: Table, source: str, start: ReadStart, batch: MessageBatch, offsets: dict[str, int]
+) -> Ledger:
+    def with_new(table: str, parts: list[PartFile], rows: pa.Table) -> list[PartFile]:
         return upkeep.merge_small(tables, table, parts) + write_part(
             tables.data(table), rows, SCHEMAS[table], (source,)
         )

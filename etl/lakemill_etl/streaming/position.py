@@ -9,35 +9,39 @@ from kafka.consumer.fetcher import ConsumerRecord
 from lakemill.config import Config
 from lakemill.config.sources import Source
 from lakemill.errors import UsageError
-from lakemill.hashing import digest
-from lakemill_etl.ingestion.ledger import Input, Ledger
+from lakemill.storage.hashing import digest
+from lakemill_etl.ingestion.ledger import InputProgress, Ledger
+from lakemill_etl.streaming.tombstones import missed_deletes
 from lakemill_etl.streaming.topic import Bounds, Topic
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Start:
+class ReadStart:
+    """Where reading a topic goes on from."""
+
     ledger: Ledger  # the stored one, with an input for every partition and its offset the next to read
     bounds: dict[int, Bounds]
-    # When the topic or the read settings have changed: stored rows go unless their offset is below their input's here.
+    # Set when the topic or the read settings have changed: only stored rows below their input's offset here stay.
     keep_below: dict[str, int] | None = None
+    warning: str | None = None  # that deletes may have been missed
 
     def offset(self, partition: int) -> int:
         return self.ledger.inputs[input_name(self.ledger, partition)].offset
 
 
 def input_name(ledger: Ledger, partition: int | str) -> str:
-    """A recreated topic uses its offsets again, so it gets a name of its own. No topic's name has a tilde."""
+    """Name a partition as an input. A recreated topic reuses offsets, so it gets `~EPOCH`, which no topic has."""
     return f"{ledger.place}{f'~{ledger.epoch}' if ledger.epoch > 1 else ''}/{partition}"
 
 
-def partitions_of(ledger: Ledger) -> dict[int, Input]:
+def partitions_of(ledger: Ledger) -> dict[int, InputProgress]:
     prefix = input_name(ledger, "")
     return {int(name[len(prefix) :]): item for name, item in ledger.inputs.items() if name.startswith(prefix)}
 
 
-def fingerprint(message: ConsumerRecord) -> str:
+def message_digest(message: ConsumerRecord) -> str:
     return hashlib.sha256(repr((message.timestamp, message.key, message.value)).encode()).hexdigest()[:16]
 
 
@@ -47,14 +51,18 @@ def blank_ledger(source: Source) -> Ledger:
     return Ledger(kind="kafka", place=source.kafka.topic, reading=reading)
 
 
-def find_start(config: Config, source: Source, topic: Topic, stored: Ledger) -> Start:
-    """`stored` must have been read before this call, or another consumer's progress would look like a fault."""
+def find_start(config: Config, source: Source, topic: Topic, stored: Ledger) -> ReadStart:
+    """Compare the stored ledger with the broker to find where to go on, and report lost messages.
+
+    `stored` must have been read before this call, or another consumer's progress would look like a fault.
+    """
     bounds, blank = topic.bounds(), blank_ledger(source)
     ledger = stored
     keep_below: dict[str, int] | None = None
     if (stored.kind, stored.place) != (blank.kind, blank.place):
         ledger, keep_below = blank, {} if stored.inputs else None
-    if evidence := _recreated(topic, partitions_of(ledger), bounds):
+    last = _last_read(topic, partitions_of(ledger), bounds)
+    if evidence := _recreated(partitions_of(ledger), bounds, last):
         problem = f'Topic "{topic.name}" was recreated or truncated: {evidence}.'
         _lost(config, source, problem, "keep the rows read so far and read the topic from its start")
         ledger = ledger.model_copy(update={"epoch": ledger.epoch + 1})
@@ -68,26 +76,46 @@ def find_start(config: Config, source: Source, topic: Topic, stored: Ledger) -> 
         _lost(config, source, problem, "go on without them")
     inputs = dict(ledger.inputs)
     for number, (earliest, _) in bounds.items():
-        item = known.get(number, Input())
+        item = known.get(number, InputProgress())
         if ledger.reading != blank.reading or item.offset < earliest:
             item = item.model_copy(update={"offset": earliest, "last": None})
         inputs[input_name(ledger, number)] = item
     if ledger.reading != blank.reading:  # what the broker no longer has cannot be read again, and stays as it was
         keep_below = {name: item.offset for name, item in inputs.items()}
-    return Start(ledger.model_copy(update={"inputs": inputs, "reading": blank.reading}), bounds, keep_below)
+    unread = {
+        number: offset
+        for number, item in known.items()
+        if item.accepted and (offset := max(item.offset, bounds[number].earliest)) < bounds[number].end
+    }
+    warning = missed_deletes(source, topic, unread, last)
+    ledger = ledger.model_copy(update={"inputs": inputs, "reading": blank.reading})
+    return ReadStart(ledger, bounds, keep_below, warning)
 
 
-def _recreated(topic: Topic, known: dict[int, Input], bounds: dict[int, Bounds]) -> str | None:
+def is_recreated(topic: Topic, ledger: Ledger, bounds: dict[int, Bounds]) -> bool:
+    """Whether the offsets that the ledger has passed hold other messages now."""
+    known = partitions_of(ledger)
+    return _recreated(known, bounds, _last_read(topic, known, bounds)) is not None
+
+
+def _last_read(topic: Topic, known: dict[int, InputProgress], bounds: dict[int, Bounds]) -> dict[int, ConsumerRecord]:
+    """Fetch the message at the offset that was last read from each partition, where the broker still has one."""
+    offsets = {number: item.last[0] for number, item in known.items() if item.last and number in bounds}
+    return topic.messages_at(
+        {n: offset for n, offset in offsets.items() if bounds[n].earliest <= offset < bounds[n].end}
+    )
+
+
+def _recreated(
+    known: dict[int, InputProgress], bounds: dict[int, Bounds], last: dict[int, ConsumerRecord]
+) -> str | None:
     for number, item in sorted(known.items()):
         if number not in bounds:
             return f"partition {number} is gone"
         if item.offset > bounds[number].end:
             return f"partition {number} was read up to offset {item.offset}, but now ends at {bounds[number].end}"
-    last = {
-        number: item.last for number, item in known.items() if item.last and item.last[0] >= bounds[number].earliest
-    }
-    for number, message in topic.messages_at({number: offset for number, (offset, _) in last.items()}).items():
-        if fingerprint(message) != last[number][1]:
+    for number, message in last.items():
+        if known[number].last != (message.offset, message_digest(message)):
             return f"offset {message.offset} of partition {number} holds another message than the one read there"
     return None
 

@@ -1,4 +1,4 @@
-"""`lakemill stream`: every Kafka source, each in a thread, until a signal."""
+"""`lakemill stream`: reads every Kafka source, each in a thread, until a signal comes."""
 
 import logging
 import signal
@@ -8,7 +8,8 @@ from functools import partial
 
 from lakemill.config.sources import Source
 from lakemill.errors import UsageError
-from lakemill.home import Home
+from lakemill.providers.etl import RowCounts
+from lakemill.storage.home import Home
 from lakemill_etl.ingestion.outcome import Tally, report_rejects
 from lakemill_etl.streaming.ingester import Ingester
 from lakemill_etl.tables.catalog import warn_if_machine_local
@@ -17,7 +18,7 @@ from lakemill_etl.tables.store import Tables
 log = logging.getLogger(__name__)
 
 
-def stream(home: Home) -> dict[str, int]:
+def stream(home: Home) -> RowCounts:
     sources = [source for source in home.config.sources if source.kafka]
     if not sources:
         raise UsageError("No source has a kafka section, so there is nothing to stream. `lakemill run` reads files.")
@@ -30,7 +31,7 @@ def stream(home: Home) -> dict[str, int]:
         for tally in pool.map(partial(_follow, tables, stop), sources):
             total.add(tally)
     log.info("Stopped after committing %s rows and %s rejects.", f"{total.accepted:,}", f"{total.rejected:,}")
-    return {"read": total.accepted + total.rejected, "accepted": total.accepted, "rejected": total.rejected}
+    return RowCounts(read=total.read, accepted=total.accepted, rejected=total.rejected)
 
 
 def _follow(tables: Tables, stop: threading.Event, source: Source) -> Tally:

@@ -1,4 +1,4 @@
-"""One topic, through kafka-python, with a time limit on every call and errors that name the broker."""
+"""Reading one topic through kafka-python, with a time limit on every call and errors that name the broker."""
 
 import logging
 import re
@@ -6,11 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from difflib import get_close_matches
 from typing import Any, NamedTuple, Self, TypeVar
 
-from kafka import KafkaConsumer, TopicPartition
+from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition
+from kafka.admin import ConfigResource, ConfigResourceType
 from kafka.consumer.fetcher import ConsumerRecord
 from kafka.errors import KafkaConfigurationError, LogTruncationError, OffsetOutOfRangeError
 from kafka.structs import OffsetAndMetadata
@@ -33,6 +34,7 @@ DEFAULTS = {
 }
 _OURS = {"group_id": None, "enable_auto_commit": False, "auto_offset_reset": "none"}
 _POLL_MILLISECONDS = 200
+_SETTINGS_SECONDS = 5.0  # they only word a warning
 
 
 class Bounds(NamedTuple):
@@ -50,6 +52,7 @@ class Topic:
         self._source, self._kafka, self.name = source.name, source.kafka, source.kafka.topic
         logging.getLogger("kafka").setLevel(logging.CRITICAL)  # it logs each retry; failures are raised as well
         options = self._options() | {"group_id": group}
+        self._settings: dict[str, str] | None = None
         self._consumer = self._call(lambda: KafkaConsumer(**options))
 
     def __enter__(self) -> Self:
@@ -91,20 +94,24 @@ class Topic:
             raise self.failure(error) from error
 
     def position(self, partition: int) -> int | None:
-        """The next offset to be read. It passes gaps that hold no message, such as transaction markers."""
+        """Return the next offset to read. It passes gaps that hold no message, such as transaction markers."""
         try:
             return self._consumer.position(self._partition(partition), timeout_ms=_POLL_MILLISECONDS)
         except LogTruncationError as error:
             raise PositionLost from error
 
     def messages_at(self, offsets: Mapping[int, int]) -> dict[int, ConsumerRecord]:
-        """The message at each offset, but for those that compaction has removed."""
-        found, waiting, deadline = {}, set(offsets), time.monotonic() + self._kafka.timeout_seconds
+        """Fetch the message at each partition's offset, except those that compaction has removed."""
+        return {number: each for number, each in self.first_messages(offsets).items() if each.offset == offsets[number]}
+
+    def first_messages(self, offsets: Mapping[int, int]) -> dict[int, ConsumerRecord]:
+        """Fetch each partition's first message from its offset on, which must be below the partition's end."""
+        found: dict[int, ConsumerRecord] = {}
+        waiting, deadline = set(offsets), time.monotonic() + self._kafka.timeout_seconds
         self.seek(offsets)
         while waiting:
             for partition, messages in self.poll().items():
-                if messages[0].offset == offsets[partition]:
-                    found[partition] = messages[0]
+                found.setdefault(partition, messages[0])
             for partition in [each for each in waiting if (self.position(each) or 0) > offsets[each]]:
                 waiting.remove(partition)
                 self.pause(partition)
@@ -112,8 +119,24 @@ class Topic:
                 raise self.failure(TimeoutError())
         return found
 
+    def settings(self) -> dict[str, str]:
+        """Ask how the topic is cleaned up. The answer is empty if the broker will not say, as without that right."""
+
+        def ask() -> dict[str, str]:
+            options = {key: value for key, value in self._options().items() if key in KafkaAdminClient.DEFAULT_CONFIG}
+            wanted = ConfigResource(ConfigResourceType.TOPIC, self.name, ["cleanup.policy", "delete.retention.ms"])
+            with closing(KafkaAdminClient(**options)) as admin:
+                described = admin.describe_configs([wanted], config_filter="all")
+            return {key: entry["value"] or "" for key, entry in described["topic"][self.name].items()}
+
+        if self._settings is None:
+            self._settings = {}
+            with suppress(LakemillError):
+                self._settings = self._call(ask, min(self._kafka.timeout_seconds, _SETTINGS_SECONDS))
+        return self._settings
+
     def mirror(self, offsets: Mapping[int, int]) -> None:
-        """Tell the consumer group, which only lag monitors read."""
+        """Commit these offsets to the consumer group, which only lag monitors read."""
         marks = {self._partition(number): OffsetAndMetadata(offset, "", -1) for number, offset in offsets.items()}
         self._call(lambda: self._consumer.commit(marks, timeout_ms=self._kafka.timeout_seconds * 900))
 
@@ -152,7 +175,7 @@ class Topic:
         return DEFAULTS | ours | client | _OURS
 
     def _call(self, action: Callable[[], T], seconds: float | None = None) -> T:
-        """Several of kafka-python's calls wait for a broker without limit, so each runs in a thread of its own."""
+        """Run `action` in a thread with a time limit, since several of kafka-python's calls would wait for ever."""
         result: Future[T] = Future()
 
         def work() -> None:

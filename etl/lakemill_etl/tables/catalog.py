@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +11,21 @@ from functools import cache
 
 from pyiceberg.catalog import Catalog as IcebergCatalog
 from pyiceberg.catalog import load_catalog
-from pyiceberg.exceptions import CommitFailedException, CommitStateUnknownException
+from pyiceberg.exceptions import CommitFailedException, CommitStateUnknownException, ValidationError
 
 from lakemill import secrets
 from lakemill.config.sources import Catalog
 from lakemill.errors import LakemillError
-from lakemill.home import Home
+from lakemill.storage.home import Home
+from lakemill.storage.records import REPAIR, DamagedFile, Unreadable
 from lakemill_etl.tables.fileio import WAREHOUSE, to_iceberg
 
 log = logging.getLogger(__name__)
 
 NAME = "lakemill"
+_DAMAGED = ("database disk image is malformed", "file is not a database")  # in SQLite's words
+PATIENCE_SECONDS = 10.0
+_IF_LOCKED = "If a stopped process has it locked, continue that process or end it."
 CONFLICTS = (CommitFailedException, CommitStateUnknownException)
 
 
@@ -49,16 +54,34 @@ def connect(home: Home, settings: Catalog, name: str = NAME) -> IcebergCatalog:
 
 @contextmanager
 def catalog_errors(home: Home, settings: Catalog) -> Iterator[None]:
-    """Each kind of catalog has its own family of exceptions, so all are caught, but for a lost race."""
+    """Turn any catalog's exception into a LakemillError that names it. A lost race passes through, to be retried."""
     try:
         yield
     except (LakemillError, *CONFLICTS):
         raise
+    except FileNotFoundError as error:
+        raise DamagedFile.at(str(error.filename), "missing") from error
     except Exception as error:
         cause = secrets.scrub(str(getattr(error, "orig", error))).strip().partition("\n")[0] or type(error).__name__
+        if "database is locked" in cause:
+            raise LakemillError(f"Cannot use {describe(home, settings)}: {cause}. {_IF_LOCKED}") from error
+        if isinstance(error, ValidationError | UnicodeDecodeError) or any(words in cause for words in _DAMAGED):
+            raise Unreadable(f"Cannot read {describe(home, settings)}, or a table in it. {REPAIR}") from error
         raise LakemillError(
             f"Cannot use {describe(home, settings)}: {cause}. Check that it is up, and its uri and credentials."
         ) from error
+
+
+@contextmanager
+def waiting_for(catalog: str) -> Iterator[None]:
+    """Warn if one request takes long, as it does while a stopped process is inside a transaction."""
+    timer = threading.Timer(PATIENCE_SECONDS, log.warning, ["Still waiting for %s. %s", catalog, _IF_LOCKED])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _properties(home: Home, settings: Catalog) -> dict[str, str | None]:
@@ -90,6 +113,11 @@ def _load(name: str, properties: tuple[tuple[str, str], ...]) -> IcebergCatalog:
             raise
     time.sleep(0.5)  # another process is creating the catalog's own tables
     return load_catalog(name, **dict(properties))
+
+
+def forget_connections() -> None:
+    """Have the next use connect afresh, as it must when the SQLite file has been replaced."""
+    _load.cache_clear()
 
 
 def warn_if_machine_local(home: Home) -> None:

@@ -6,7 +6,9 @@ from typing import Any
 from pyiceberg.io import FileIO, InputFile, OutputFile
 
 from lakemill.config.operations import S3
-from lakemill.storage import Location, locate
+from lakemill.storage import Location, fencing, locate
+from lakemill.storage.records import DamagedFile
+from lakemill.storage.wholeness import is_whole_avro
 
 WAREHOUSE = "lakemill.warehouse"
 
@@ -28,7 +30,9 @@ class StorageFileIO(FileIO):
         return _File(uri, locate(from_iceberg(uri), s3))
 
     def new_input(self, location: str) -> InputFile:
-        return self._file(location)
+        file = self._file(location)
+        is_ours = file.place.uri.startswith(f"{self.properties.get(WAREHOUSE)}/")
+        return _OwnManifest(location, file.place) if is_ours and location.endswith(".avro") else file
 
     def new_output(self, location: str) -> OutputFile:
         return self._file(location)
@@ -37,7 +41,8 @@ class StorageFileIO(FileIO):
         file = self._file(location if isinstance(location, str) else location.location).place
         # The tables of a copied home still refer to the original's files.
         if file.uri.startswith(f"{self.properties[WAREHOUSE]}/"):
-            file.delete()
+            with fencing.unfenced():  # PyIceberg deletes only what its own commit has left unused for good
+                file.delete()
 
 
 class _File(InputFile, OutputFile):
@@ -63,7 +68,19 @@ class _File(InputFile, OutputFile):
         return _Draft(self.place)
 
 
+class _OwnManifest(_File):
+    """A manifest or a list of them. PyIceberg would read one that was cut short as having fewer entries."""
+
+    def open(self, seekable: bool = True) -> Any:
+        data = self.place.read_bytes()
+        if not is_whole_avro(data):
+            raise DamagedFile.at(self.place)
+        return io.BytesIO(data)
+
+
 class _Draft(io.BytesIO):
+    """Buffers a metadata file, and writes it whole on closing."""
+
     def __init__(self, place: Location) -> None:
         super().__init__()
         self._place = place

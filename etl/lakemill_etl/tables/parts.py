@@ -11,15 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from lakemill.errors import LakemillError
-from lakemill.storage import Location
+from lakemill.storage import Location, fencing
+from lakemill.storage.records import DamagedFile
 
 ROW_GROUP_BYTES = 8 << 20
 _REPETITIVE = ["source", "split", "input", "reason", "detail", "generation"]
 
 
 @dataclass(frozen=True)
-class Part:
+class PartFile:
     """One Parquet file of a table."""
 
     uri: str
@@ -39,7 +39,7 @@ class PartWriter:
         self._writer: pq.ParquetWriter | None = None
         self._rows = 0
         self._ids: list[str] = []
-        self.parts: list[Part] = []
+        self.parts: list[PartFile] = []
 
     def write(self, table: pa.Table) -> None:
         if not len(table):
@@ -70,22 +70,36 @@ class PartWriter:
             self._writer.close()
             ids = (min(self._ids), max(self._ids)) if self._ids else None
             uri = (self._folder / self._name).uri
-            self.parts = [Part(uri, self._partition, self._rows, self._path.stat().st_size, ids)]
+            self.parts = [PartFile(uri, self._partition, self._rows, self._path.stat().st_size, ids)]
         self._stack.__exit__(kind, error, tb)
+        try:
+            fencing.check()
+        except fencing.LeaseLost:  # the successor may have been an erasure, of text that is in this file
+            with fencing.unfenced():
+                self._folder.delete()
+            raise
 
 
-def write_part(folder: Location, table: pa.Table, schema: pa.Schema, partition: tuple[str, ...]) -> list[Part]:
+def write_part(folder: Location, table: pa.Table, schema: pa.Schema, partition: tuple[str, ...]) -> list[PartFile]:
     with PartWriter(folder, schema, partition) as writer:
         writer.write(table)
     return writer.parts
 
 
+def describe_part(file: Location, partition: tuple[str, ...]) -> PartFile:
+    """Describe a file of `raw` that is already written."""
+    ids = pa.concat_tables(read_part(file, ["doc_id"]))["doc_id"]
+    bounds = pc.min_max(ids).as_py()
+    return PartFile(file.uri, partition, len(ids), next(file.walk()).size, (bounds["min"], bounds["max"]))
+
+
 def read_part(
     file: Location, columns: list[str] | None = None, ids: tuple[str, str] | None = None
 ) -> Iterator[pa.Table]:
-    """A file's row groups; with `ids`, only the rows whose doc_id is at least the first and below the second."""
+    """Yield a file's row groups. With `ids`, keep only the doc_ids that are in that half-open range."""
     try:
         with file.open() as stream:
+            # Arrow's threads stay out of it: one that still holds Python's bytes at exit aborts the process.
             parquet = pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
             for index in range(parquet.num_row_groups):
                 bounds = parquet.metadata.row_group(index).column(0).statistics
@@ -98,14 +112,14 @@ def read_part(
                     )
                 yield table
     except (OSError, pa.ArrowException) as error:
-        raise LakemillError(
+        raise DamagedFile(
             f"The table file {file} is missing or damaged ({error}). Every Spark worker must see home at the same "
-            "path. If the file is lost, restore it from a backup, or give the source a new name to read it afresh."
+            "path. If they do, run `lakemill repair --deep`."
         ) from error
 
 
 def gathered(pieces: Iterable[pa.Table], target_bytes: int) -> Iterator[pa.Table]:
-    """The same rows in fewer, larger tables."""
+    """Join small tables into ones of at least `target_bytes`."""
     pending: list[pa.Table] = []
     size = 0
     for rows in pieces:
@@ -118,7 +132,7 @@ def gathered(pieces: Iterable[pa.Table], target_bytes: int) -> Iterator[pa.Table
 
 
 def below(rows: pa.Table, ends: Mapping[str, int]) -> pa.Table:
-    """The rows whose position is below their input's end."""
+    """Keep the rows whose position is below their input's offset in `ends`."""
     inputs, offsets = pa.array(list(ends), pa.string()), pa.array(list(ends.values()), pa.int64())
     return rows.filter(pc.less(rows["position"], offsets.take(pc.index_in(rows["input"], inputs))))
 

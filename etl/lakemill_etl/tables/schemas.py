@@ -21,7 +21,7 @@ SCHEMAS = {
         position=_LONG,  # the line or row in that file, or the offset
         generation=_LONG,  # rows that arrive between the same two curations share one; lower was seen first
         update_key=_STRING,  # a later message with this key replaces the row
-        timestamp=pa.timestamp("us", "UTC"),  # the message's
+        timestamp=pa.timestamp("us", "UTC"),  # a Kafka message's time
         tombstone=pa.bool_(),
     ),
     "rejects": _schema(origin=_STRING, reason=_STRING, detail=_STRING, source=_STRING, input=_STRING, position=_LONG),

@@ -1,4 +1,4 @@
-"""The shards of the last tokenization, as a store of tokens by doc_id. Only what has not been touched since counts."""
+"""Reusing the tokens in the last tokenization's shards, by doc_id. A shard that has changed since is not used."""
 
 import hashlib
 from collections.abc import Iterable
@@ -8,45 +8,45 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from lakemill.artifacts import Record, Shard
-from lakemill.hashing import digest
+from lakemill.indexed.doc_ids import DamagedDocIds, read_doc_ids
 from lakemill.indexed.format import parse
 from lakemill.storage import Location
+from lakemill.storage.artifacts import Record, Shard
+from lakemill.storage.hashing import digest
 
 SUFFIXES = (".bin", ".idx", ".ids")
-DOC_ID = np.dtype("S16")
 
 
-class Written(Record):
+class WrittenShard(Record):
     shard: Shard
     id_range: tuple[str, str]
-    sizes: list[int]  # of its files
+    sizes: list[int]  # the sizes of its .bin, .idx and .ids
     documents_id: str  # the digest of its .ids
 
 
 @dataclass(frozen=True)
 class EarlierShard:
-    written: Written
+    written: WrittenShard
     tokens: Location
     doc_ids: np.ndarray
     offsets: np.ndarray  # [documents + 1], in bytes
 
     @classmethod
-    def open(cls, written: Written, files: list[Location]) -> Self | None:
-        """None if a file is gone or has changed, as after `gc` or `erase`."""
+    def open(cls, written: WrittenShard, files: list[Location]) -> Self | None:
+        """Open a shard, or return None if a file is gone or has changed, as after `gc` or `erase`."""
         try:
-            index, doc_ids = files[1].read_bytes(), files[2].read_bytes()
+            index, doc_ids = files[1].read_bytes(), read_doc_ids(files[2])
             with files[0].open() as tokens:
                 digests = [_digest(iter(lambda: tokens.read(1 << 20), b"")), bytes_digest(index)]
-        except FileNotFoundError:
+        except (FileNotFoundError, DamagedDocIds):
             return None
-        if (digest(digests), bytes_digest(doc_ids)) != (written.shard.content_id, written.documents_id):
+        if (digest(digests), bytes_digest(doc_ids.tobytes())) != (written.shard.content_id, written.documents_id):
             return None
         offsets = np.append(parse(np.frombuffer(index, np.uint8)).offsets, written.sizes[0])
-        return cls(written, files[0], np.frombuffer(doc_ids, DOC_ID), offsets)
+        return cls(written, files[0], doc_ids, offsets)
 
     def between(self, lowest: bytes, highest: bytes) -> tuple[np.ndarray, pa.Array]:
-        """The documents from one doc_id to another, and the bytes of each one's tokens."""
+        """Read the doc_ids from `lowest` to `highest`, and the bytes of each document's tokens."""
         first, last = np.searchsorted(self.doc_ids, lowest), np.searchsorted(self.doc_ids, highest, side="right")
         offsets = self.offsets[first : last + 1]
         with self.tokens.open() as tokens:
@@ -60,7 +60,7 @@ def as_binary(data: bytes | np.ndarray, offsets: np.ndarray) -> pa.Array:
 
 
 def bytes_digest(data: bytes) -> str:
-    """As `file_digest` of a file that holds them."""
+    """Hash bytes as `file_digest` hashes a file that holds them."""
     return _digest([data])
 
 

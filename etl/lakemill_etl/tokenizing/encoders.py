@@ -1,4 +1,4 @@
-"""Texts to ids: by fastokens where it gives the ids that tokenizers gives, and otherwise by tokenizers."""
+"""Encoding texts as token ids: by fastokens where it agrees with tokenizers, and otherwise by tokenizers."""
 
 import os
 from functools import cached_property, lru_cache
@@ -15,7 +15,7 @@ _PROBE = "  It's  12345.6\r\n\n\tWE'LL naïve nai\u0308ve ｆｕｌｌ\u00a0日�
 Encoded = tuple[np.ndarray, np.ndarray]  # all ids, and where each text's begin: [texts + 1]
 
 
-class Unfaithful(Exception):
+class FastokensMismatch(Exception):
     """fastokens cannot stand in for tokenizers. The message completes the words "fastokens ..."."""
 
 
@@ -27,7 +27,7 @@ class Encoder:
         self._marker = self._reference.id_to_token(end) or ""
 
     def encode(self, texts: list[str], *, fast: bool) -> Encoded:
-        """Each text's ids, with exactly one end token."""
+        """Encode each text, and end it with the end token, which appears nowhere else in it."""
         ids, offsets = self._quickly(texts) if fast else self._slowly(texts)
         # Some vocabularies hold the marker as an ordinary piece too, or use it for unknown text.
         if len(markers := np.flatnonzero(ids == self._end)):
@@ -38,21 +38,21 @@ class Encoder:
         return np.insert(ids, offsets[1:], self._end), offsets + np.arange(len(offsets))
 
     def check(self, texts: list[str]) -> None:
-        """Compare the two libraries on a sample of the texts, in which those beyond ASCII have half the places."""
+        """Compare the two libraries on a sample of the texts, half of which is drawn from those beyond ASCII."""
         sample = [_PROBE + self._marker]
         for pool in (texts, [text for text in texts if not text.isascii()]):
             step = len(pool) * 2 // _SAMPLED_TEXTS + 1
             sample += [text[:_SAMPLED_CHARACTERS] for text in pool[::step]]
         if not all(map(np.array_equal, self._quickly(sample), self._slowly(sample))):
-            raise Unfaithful("gives other ids than tokenizers for some text")
+            raise FastokensMismatch("gives other ids than tokenizers for some text")
 
     def _quickly(self, texts: list[str]) -> Encoded:
         try:
             ids, offsets = self._fast.encode_batch_flat(texts, add_special_tokens=False, split_special_tokens=True)
-        except (Unfaithful, KeyboardInterrupt, SystemExit):
+        except (FastokensMismatch, KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # a panic in Rust is no Exception; its message may quote the text
-            raise Unfaithful(f"failed on some text ({type(error).__name__})") from None
+            raise FastokensMismatch(f"failed on some text ({type(error).__name__})") from None
         return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
 
     def _slowly(self, texts: list[str]) -> Encoded:
@@ -67,7 +67,7 @@ class Encoder:
         try:
             return fastokens.Tokenizer.from_json_str(self._model.decode())
         except Exception as error:
-            raise Unfaithful(f"does not support this tokenizer ({str(error)[:100]})") from None
+            raise FastokensMismatch(f"does not support this tokenizer ({str(error)[:100]})") from None
 
     def _spelled_end(self) -> np.ndarray:
         ids, _ = self._slowly(list(self._marker))

@@ -10,9 +10,10 @@ from typing import Any, Self
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from lakemill import hub
 from lakemill.errors import UsageError
-from lakemill.hashing import digest
 from lakemill.storage import Location
+from lakemill.storage.hashing import digest
 
 END_OF_DOCUMENT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_DOCUMENT, "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "<EOS>", "<eod>", "[SEP]")
@@ -31,7 +32,7 @@ class TokenizerFiles:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, end: str, begin: str | None = None) -> Self:
-        """The files for a tokenizer that, whoever loads it, gives the ids that are in the shards and no others."""
+        """Make a tokenizer's files such that, whoever loads them, they give exactly the ids in the shards."""
         tokenizer.no_padding()
         tokenizer.no_truncation()
         if tokenizer.num_special_tokens_to_add(False):
@@ -122,27 +123,15 @@ def _json(file: Path) -> dict[str, Any]:
 
 def _download(repository: str, key: str) -> Path:
     """Asks the Hub only for what is not cached, so that later runs need no network and keep their tokenizer."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    def fetch(name: str) -> object:
-        try:
-            return try_to_load_from_cache(repository, name) or hf_hub_download(repository, name)
-        except EntryNotFoundError as error:
-            if isinstance(error, LocalEntryNotFoundError):  # the Hub did not answer
-                raise
-            return None
-
     try:
-        model = fetch(_MODEL)
-        for name in (_CONFIG, "config.json") if isinstance(model, str) else ():
-            fetch(name)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        model = hub.fetch(repository, _MODEL, cache_first=True)
+        for name in (_CONFIG, "config.json") if model else ():
+            hub.fetch(repository, name, cache_first=True)
+    except hub.HubError as cause:
         raise UsageError(
             f'{key} is "{repository}", which is no file or folder here, and Hugging Face did not give it ({cause}). '
             "Check the name and the network; a gated model needs HF_TOKEN."
         ) from None
-    if not isinstance(model, str):
+    if model is None:
         raise UsageError(f"{repository} has no {_MODEL}. Set tokenizer.from to a model or folder that has one.")
-    return Path(model)
+    return model

@@ -7,34 +7,35 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakemill.artifacts import FittedTokenizer, Shard
-from lakemill.hashing import digest, file_digest
 from lakemill.indexed import IndexedDatasetWriter
+from lakemill.indexed.doc_ids import DOC_ID
 from lakemill.storage import Location
-from lakemill_etl.curation.dataset import Documents, File
+from lakemill.storage.artifacts import FittedTokenizer, Shard
+from lakemill.storage.hashing import digest, file_digest
+from lakemill_etl.curation.dataset import CuratedFile, CuratedSlice
 from lakemill_etl.curation.rules import id_bytes
-from lakemill_etl.tokenizing.earlier import DOC_ID, SUFFIXES, EarlierShard, Written, as_binary, bytes_digest
-from lakemill_etl.tokenizing.encoders import Unfaithful, encoder_for
+from lakemill_etl.tokenizing.earlier import SUFFIXES, EarlierShard, WrittenShard, as_binary, bytes_digest
+from lakemill_etl.tokenizing.encoders import FastokensMismatch, encoder_for
 
 _BATCH_CHARACTERS = 500_000  # an encoding by tokenizers takes some hundred bytes a token
 
 
 @dataclass(frozen=True)
 class ShardTask:
-    documents: Documents
+    documents: CuratedSlice
     tokenizer: FittedTokenizer
     tokenizer_file: Location
     folder: Location
     fast: bool
-    earlier: list[tuple[Written, list[Location]]]  # shards that may hold some of the documents, with their files
+    earlier: list[tuple[WrittenShard, list[Location]]]  # shards that may hold some of the documents, with their files
 
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(np.uint16 if self.tokenizer.vocab_size <= 1 << 16 else np.int32)
 
 
-def write_shard(task: ShardTask) -> Written | Unfaithful | None:
-    """None if it has no documents."""
+def write_shard(task: ShardTask) -> WrittenShard | FastokensMismatch | None:
+    """Write a shard, or reuse an equal one. Returns None without documents, and the mismatch if fastokens differs."""
     documents = task.documents
     held = {file: _doc_ids(*documents.rows_of(file, "doc_id")) for file, _ in documents.files}
     doc_ids = np.sort(np.concatenate([_doc_ids(), *held.values()]))
@@ -48,15 +49,15 @@ def write_shard(task: ShardTask) -> Written | Unfaithful | None:
     try:
         with task.folder.writing() as folder:
             with IndexedDatasetWriter(folder / name, dtype=task.dtype) as writer:
-                for stretch in documents.stretches():
-                    ids, lengths = _tokens_of(task, stretch, held, earlier)
+                for group in documents.file_groups():
+                    ids, lengths = _tokens_of(task, group, held, earlier)
                     writer.add_many(ids, lengths)
                     tokens += len(ids)
             files = [folder / f"{name}{suffix}" for suffix in SUFFIXES]
             files[2].write_bytes(doc_ids.tobytes())
             content_id = digest([file_digest(files[0]), file_digest(files[1])])
             sizes = [file.stat().st_size for file in files]
-    except Unfaithful as difference:
+    except FastokensMismatch as difference:
         return difference
     shard = Shard(
         prefix=(task.folder / name).uri,
@@ -66,19 +67,19 @@ def write_shard(task: ShardTask) -> Written | Unfaithful | None:
         tokens=tokens,
         content_id=content_id,
     )
-    return Written(shard=shard, id_range=documents.ids, sizes=sizes, documents_id=bytes_digest(doc_ids.tobytes()))
+    return WrittenShard(shard=shard, id_range=documents.ids, sizes=sizes, documents_id=bytes_digest(doc_ids.tobytes()))
 
 
 def _tokens_of(
-    task: ShardTask, stretch: list[File], held: dict[Location, np.ndarray], earlier: list[EarlierShard]
+    task: ShardTask, group: list[CuratedFile], held: dict[Location, np.ndarray], earlier: list[EarlierShard]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The ids of these files' documents in order of doc_id, and their lengths."""
-    wanted = np.sort(np.concatenate([held[file] for file, _ in stretch]))
+    """Return the tokens of these files' documents in order of doc_id, and each document's length."""
+    wanted = np.sort(np.concatenate([held[file] for file, _ in group]))
     if not len(wanted):
         return np.zeros(0, task.dtype), np.zeros(0, np.int64)
     pieces = [shard.between(wanted[0], wanted[-1]) for shard in earlier]
     known = np.concatenate([_doc_ids(), *(doc_ids for doc_ids, _ in pieces)])
-    for file, _ in stretch:
+    for file, _ in group:
         if (new := ~np.isin(held[file], known)).any():
             rows = pa.concat_tables(task.documents.rows_of(file, "doc_id", "text"))
             texts = (rows["text"] if new.all() else rows["text"].filter(new)).to_pylist()

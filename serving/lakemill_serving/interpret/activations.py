@@ -26,8 +26,8 @@ _TOKENS_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
-class Trace:
-    """The activations of one pass. `trace["resid", network.layers]` is the stream after the last layer."""
+class ActivationCache:
+    """The activations of one pass. `cache["resid", network.layers]` is the stream after the last layer."""
 
     ids: Tensor  # [prompt, position]
     kept: dict[tuple[Site, int], Tensor]
@@ -39,12 +39,15 @@ class Trace:
     def length(self) -> int:
         return self.ids.shape[1]
 
-    def from_layer(self, first: int) -> "Trace":
-        """Only what resuming from this layer on can need, to save memory."""
-        return Trace(self.ids, {key: value for key, value in self.kept.items() if key[1] >= first})
+    def from_layer(self, first: int) -> "ActivationCache":
+        """Drop the activations of earlier layers, which resuming from this one does not need."""
+        return ActivationCache(self.ids, {key: value for key, value in self.kept.items() if key[1] >= first})
 
 
-def run(network: Network, ids: Tensor, keep: tuple[Site, ...] = REPLAYABLE, edits: Edits | None = None) -> Trace:
+def run(
+    network: Network, ids: Tensor, keep: tuple[Site, ...] = REPLAYABLE, edits: Edits | None = None
+) -> ActivationCache:
+    """Make a forward pass with `edits` applied, and cache the activations at the sites in `keep`."""
     kept: dict[tuple[Site, int], Tensor] = {}
 
     def tap(site: Site, layer: int, value: Tensor) -> Tensor:
@@ -60,11 +63,16 @@ def run(network: Network, ids: Tensor, keep: tuple[Site, ...] = REPLAYABLE, edit
         x = tap("mid", layer, x + _attend(network, layer, *network.qkv(layer, x, 0, ids.shape[1]), tap))
         x = x + tap("mlp", layer, network.mlp(layer, x))
     kept["resid", network.layers] = x
-    return Trace(ids, kept)
+    return ActivationCache(ids, kept)
 
 
 def resume(
-    network: Network, base: Trace, site: Literal["resid", "mid"], first: int, change: Tensor, edits: Edits | None = None
+    network: Network,
+    base: ActivationCache,
+    site: Literal["resid", "mid"],
+    first: int,
+    change: Tensor,
+    edits: Edits | None = None,
 ) -> Tensor:
     """The final stream at the last position, [variant, prompt, width], after adding `change` at a site of a layer.
 
@@ -89,8 +97,8 @@ def resume(
     return x[..., -1, :]
 
 
-def last_stream(network: Network, trace: Trace) -> Tensor:
-    return trace["resid", network.layers][:, -1]
+def last_stream(network: Network, cache: ActivationCache) -> Tensor:
+    return cache["resid", network.layers][:, -1]
 
 
 def logits(network: Network, stream: Tensor) -> Tensor:
@@ -98,7 +106,7 @@ def logits(network: Network, stream: Tensor) -> Tensor:
 
 
 def logit_difference(network: Network, stream: Tensor, answers: Tensor) -> Tensor:
-    """[..., prompt], from `answers` [prompt, 2]: the right token and the wrong one. No other logit is computed."""
+    """The right answer's logit less the wrong one's, [..., prompt]. `answers` is [prompt, 2], in that order."""
     direction = network.unembedding[answers[:, 0]] - network.unembedding[answers[:, 1]]
     return (network.final_norm(stream) * direction).sum(-1)
 

@@ -14,12 +14,19 @@ from torch import Tensor
 
 from lakemill.errors import UsageError
 from lakemill.progress import progress
-from lakemill_serving.interpret.activations import REPLAYABLE, Edits, Trace, last_stream, logit_difference, run
-from lakemill_serving.interpret.ioi_task import Batch, batches, single_token_names
+from lakemill_serving.interpret.activations import (
+    REPLAYABLE,
+    ActivationCache,
+    Edits,
+    last_stream,
+    logit_difference,
+    run,
+)
+from lakemill_serving.interpret.ioi_task import IoiBatch, batches, single_token_names
 from lakemill_serving.interpret.network import Network
-from lakemill_serving.interpret.report import Grid, Record, Report
+from lakemill_serving.interpret.report import Grid, InspectReport, ReportPart
 from lakemill_serving.interpret.sentences import TEMPLATES, generate
-from lakemill_serving.interpret.subject import Head, Model, open_subject
+from lakemill_serving.interpret.subject import Head, ModelSource, open_subject
 from lakemill_serving.interpret.sweeps import Contrast, Receiver, patch_paths
 from lakemill_serving.loading import ConfigSource
 
@@ -28,11 +35,13 @@ _LEAST_ACCURACY = 0.75  # halfway from guessing to perfect
 _STANDARD_ERRORS = 2
 _LANDMARKS = ("IO", "S1", "S1+1", "S2")
 
-Node = tuple[Head, str]  # a head at one of the task's positions
+CircuitNode = tuple[Head, str]  # a head at one of the task's positions
 
 
 @dataclass(frozen=True)
 class Role:
+    """What a class of heads in the circuit is expected to do."""
+
     at: str  # the position at which such a head writes
     attends_to: str
     sign: int = -1  # of the change in logit difference when its path is cut
@@ -49,7 +58,7 @@ ROLES = {
 }
 
 
-class Evidence(Record):
+class Evidence(ReportPart):
     head: str
     role: str | None  # None: its path matters, but it fits no class of this sweep
     sweep: str
@@ -60,7 +69,7 @@ class Evidence(Record):
     attention: float
 
 
-class Ioi(Report):
+class Ioi(InspectReport):
     _template = "ioi.html"
 
     example: str
@@ -86,7 +95,9 @@ class Ioi(Report):
 
 
 @torch.no_grad()
-def ioi(model: Model, *, prompts: int = 48, threshold: float = 0.02, seed: int = 0, config: ConfigSource = None) -> Ioi:
+def ioi(
+    model: ModelSource, *, prompts: int = 48, threshold: float = 0.02, seed: int = 0, config: ConfigSource = None
+) -> Ioi:
     """Find the circuit on `prompts` generated sentences, and judge it on three times as many others.
 
     A head joins when cutting its path moves the logit difference by at least `threshold` of the whole.
@@ -142,8 +153,10 @@ def ioi(model: Model, *, prompts: int = 48, threshold: float = 0.02, seed: int =
 
 
 class _Search:
-    def __init__(self, network: Network, discovery: list[Batch], threshold: float) -> None:
-        self.nodes: set[Node] = set()
+    """Finds the circuit's heads, one sweep of path patching at a time."""
+
+    def __init__(self, network: Network, discovery: list[IoiBatch], threshold: float) -> None:
+        self.nodes: set[CircuitNode] = set()
         self.classes: dict[str, list[Head]] = {role: [] for role in ROLES}
         self.evidence: list[Evidence] = []
         self.sweeps: dict[str, Grid] = {}
@@ -211,7 +224,7 @@ class _Search:
             )
 
     def _effects(self, name: str, at: str, receivers: Sequence[Receiver], read_at: str) -> Tensor:
-        """[layer, head, prompt]"""
+        """Measure how cutting each head's path moves the logit difference, as a share of it: [layer, head, prompt]."""
         parts = []
         with progress(f"Paths to the {name.replace('_', ' ')}", len(self._batches)) as report:
             for batch, contrast in zip(self._batches, self._contrasts, strict=True):
@@ -232,7 +245,7 @@ class _Search:
         return {name: torch.cat(parts).mean().item() for name, parts in weights.items()}
 
 
-def _circuit_alone(network: Network, held_out: list[Batch], circuit: set[Node]) -> tuple[float, float]:
+def _circuit_alone(network: Network, held_out: list[IoiBatch], circuit: set[CircuitNode]) -> tuple[float, float]:
     """The logit difference with every head outside the circuit mean-ablated, and with every head mean-ablated."""
     kept, empty = [], []
     with progress("Testing the circuit", len(held_out)) as report:
@@ -246,19 +259,19 @@ def _circuit_alone(network: Network, held_out: list[Batch], circuit: set[Node]) 
     return torch.cat(kept).mean().item(), torch.cat(empty).mean().item()
 
 
-def _score(network: Network, batch: Batch, edits: Edits | None = None) -> Tensor:
+def _score(network: Network, batch: IoiBatch, edits: Edits | None = None) -> Tensor:
     return logit_difference(network, last_stream(network, run(network, batch.ids, (), edits)), batch.answers)
 
 
-def _mask(network: Network, batch: Batch, circuit: set[Node]) -> Tensor:
-    """[layer, prompt, position, head, 1]: true for each head at its position."""
+def _mask(network: Network, batch: IoiBatch, circuit: set[CircuitNode]) -> Tensor:
+    """Mark each head of the circuit at its position: [layer, prompt, position, head, 1]."""
     mask = torch.zeros(network.layers, *batch.ids.shape, network.heads, 1, dtype=torch.bool)
     for (layer, head), at in circuit:
         mask[layer, torch.arange(len(batch.ids)), batch.positions[at], head] = True
     return mask
 
 
-def _ablation(alive: Tensor, control: Trace) -> Edits:
+def _ablation(alive: Tensor, control: ActivationCache) -> Edits:
     """Replace what is not alive by its mean over the controls, which share the grammar and hold no answer."""
 
     def edit(layer: int, z: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ from torch import Tensor
 from lakemill.errors import UsageError
 from lakemill.progress import progress
 from lakemill_serving.interpret.activations import in_chunks, logits, run
+from lakemill_serving.interpret.examples import Example, ExampleSource, read_examples
 from lakemill_serving.interpret.network import Network
 from lakemill_serving.interpret.probes import score_probes
-from lakemill_serving.interpret.report import Record, Report
-from lakemill_serving.interpret.rows import Row, Rows, read_rows
-from lakemill_serving.interpret.subject import Model, open_subject
+from lakemill_serving.interpret.report import InspectReport, ReportPart
+from lakemill_serving.interpret.subject import ModelSource, open_subject
 from lakemill_serving.loading import ConfigSource
 
 _FEWEST_PAIRS = 20
@@ -23,14 +23,14 @@ _HELD_OUT = 0.4
 _LABELS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
-class LayerScores(Record):
+class LayerScores(ReportPart):
     layer: int
     ccs: float
     ccs_loss: float
     supervised: float
 
 
-class Ccs(Report):
+class Ccs(InspectReport):
     _template = "ccs.html"
 
     training_pairs: int
@@ -54,7 +54,7 @@ class Ccs(Report):
 
 
 @dataclass(frozen=True)
-class _Pair:
+class _ContrastPair:
     where: str
     positive: str
     negative: str
@@ -62,12 +62,12 @@ class _Pair:
 
 
 @torch.no_grad()
-def ccs(model: Model, pairs: Rows, *, seed: int = 0, config: ConfigSource = None) -> Ccs:
+def ccs(model: ModelSource, pairs: ExampleSource, *, seed: int = 0, config: ConfigSource = None) -> Ccs:
     """Fit a probe to each layer without labels, and score it on held-out pairs.
 
     Each pair has the texts `positive` and `negative`, and a `label` that says whether the positive one is true.
     """
-    given = [_pair(row) for row in read_rows(pairs)]
+    given = [_pair(example) for example in read_examples(pairs)]
     # A repeat, in either order, could land on both sides of the split.
     unique = list({frozenset((pair.positive, pair.negative)): pair for pair in given}.values())
     warnings = [f"{len(given) - len(unique)} repeated pairs were left out."] if len(unique) < len(given) else []
@@ -106,17 +106,19 @@ def ccs(model: Model, pairs: Rows, *, seed: int = 0, config: ConfigSource = None
     )
 
 
-def _pair(row: Row) -> _Pair:
-    positive, negative, label = row.text("positive"), row.text("negative"), row.value("label")
+def _pair(example: Example) -> _ContrastPair:
+    positive, negative, label = example.text("positive"), example.text("negative"), example.value("label")
     if positive == negative:
-        raise UsageError(f"{row.where} has the same text twice. Make one the negation of the other.")
+        raise UsageError(f"{example.where} has the same text twice. Make one the negation of the other.")
     if (truth := _LABELS.get(str(label).strip().lower())) is None:
-        raise UsageError(f"{row.where} has the label {label!r}. Use true if the positive text is true, or else false.")
-    return _Pair(row.where, positive, negative, truth)
+        raise UsageError(
+            f"{example.where} has the label {label!r}. Use true if the positive text is true, or else false."
+        )
+    return _ContrastPair(example.where, positive, negative, truth)
 
 
 def _split(labels: Tensor, seed: int) -> Tensor:
-    """A mask of the training pairs, which keep the labels' proportions."""
+    """Choose the training pairs, as a mask, keeping the labels' proportions."""
     if len(labels) < _FEWEST_PAIRS:
         raise UsageError(
             f"{len(labels)} distinct pairs are too few to fit and score a probe. Give {_FEWEST_PAIRS} or more."
@@ -143,10 +145,10 @@ def _read(network: Network, texts: list[list[int]]) -> tuple[Tensor, Tensor]:
     groups = [group[chunk] for length, group in by_length.items() for chunk in in_chunks(len(group), 4 * length)]
     with progress("Reading the pairs", len(groups)) as report:
         for done, group in enumerate(groups, 1):
-            trace = run(network, torch.tensor([texts[index] for index in group]), keep=("resid",))
-            states[group] = torch.stack([trace["resid", n + 1][:, -1] for n in range(network.layers)], dim=1)
-            predictions = logits(network, trace["resid", network.layers][:, :-1])
-            losses = F.cross_entropy(predictions.flatten(0, 1), trace.ids[:, 1:].flatten(), reduction="none")
-            likelihoods[group] = -losses.view(len(group), trace.length - 1).sum(1)
+            cache = run(network, torch.tensor([texts[index] for index in group]), keep=("resid",))
+            states[group] = torch.stack([cache["resid", n + 1][:, -1] for n in range(network.layers)], dim=1)
+            predictions = logits(network, cache["resid", network.layers][:, :-1])
+            losses = F.cross_entropy(predictions.flatten(0, 1), cache.ids[:, 1:].flatten(), reduction="none")
+            likelihoods[group] = -losses.view(len(group), cache.length - 1).sum(1)
             report(done)
     return states, likelihoods

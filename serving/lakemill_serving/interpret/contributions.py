@@ -3,12 +3,12 @@
 import torch
 
 from lakemill_serving.interpret.activations import last_stream, logit_difference, run
-from lakemill_serving.interpret.report import Grid, Report, by_head, largest
-from lakemill_serving.interpret.subject import Model, open_subject
+from lakemill_serving.interpret.report import Grid, InspectReport, by_head, largest
+from lakemill_serving.interpret.subject import ModelSource, open_subject
 from lakemill_serving.loading import ConfigSource
 
 
-class Attribution(Report):
+class Attribution(InspectReport):
     _template = "attribution.html"
 
     tokens: list[str]
@@ -31,13 +31,15 @@ class Attribution(Report):
 
 
 @torch.no_grad()
-def attribution(model: Model, prompt: str, *, answer: str, against: str, config: ConfigSource = None) -> Attribution:
+def attribution(
+    model: ModelSource, prompt: str, *, answer: str, against: str, config: ConfigSource = None
+) -> Attribution:
     """Each component's direct contribution to the logit of `answer` minus that of `against`, after the prompt."""
     subject = open_subject(model, config)
     network, ids = subject.network, subject.encode(prompt)
     right, wrong = subject.answers(prompt, answer, against)
-    trace = run(network, torch.tensor([ids]), keep=("resid", "z", "mlp"))
-    stream = last_stream(network, trace)
+    cache = run(network, torch.tensor([ids]), keep=("resid", "z", "mlp"))
+    stream = last_stream(network, cache)
     readout, offset = network.linear_readout(stream[0], network.unembedding[right] - network.unembedding[wrong])
     layers = range(network.layers)
     biases = [bias for layer in layers if (bias := network.output_weights(layer)[1]) is not None]
@@ -52,8 +54,8 @@ def attribution(model: Model, prompt: str, *, answer: str, against: str, config:
         answer=answer,
         against=against,
         logit_difference=whole,
-        embedding=float(trace["resid", 0][0, -1] @ readout),
-        heads=[(network.head_outputs(layer, trace["z", layer][0, -1]) @ readout).tolist() for layer in layers],
-        mlps=[float(trace["mlp", layer][0, -1] @ readout) for layer in layers],
+        embedding=float(cache["resid", 0][0, -1] @ readout),
+        heads=[(network.head_outputs(layer, cache["z", layer][0, -1]) @ readout).tolist() for layer in layers],
+        mlps=[float(cache["mlp", layer][0, -1] @ readout) for layer in layers],
         biases=float(offset + sum(bias @ readout for bias in biases)),
     )

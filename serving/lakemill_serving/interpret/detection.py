@@ -11,12 +11,12 @@ from torch import Tensor
 
 from lakemill.errors import UsageError
 from lakemill_serving.interpret.activations import run
-from lakemill_serving.interpret.report import Grid, Record, Report, by_head, largest
-from lakemill_serving.interpret.subject import Model, Subject, as_list, open_subject
+from lakemill_serving.interpret.report import Grid, InspectReport, ReportPart, by_head, largest
+from lakemill_serving.interpret.subject import ModelSource, Subject, as_list, open_subject
 from lakemill_serving.loading import ConfigSource
 
 # [query][key], 1 where the head should look; or a function from a prompt's tokens to that.
-Target: TypeAlias = ArrayLike | Callable[[list[str]], ArrayLike]
+TargetPattern: TypeAlias = ArrayLike | Callable[[list[str]], ArrayLike]
 
 _MAJORITY = 0.5
 _SEQUENCES, _PERIOD = 8, 50
@@ -37,14 +37,14 @@ def _induction(ids: Tensor) -> Tensor:
 _PATTERNS = {"previous_token": _previous_token, "duplicate_token": _duplicate_token, "induction": _induction}
 
 
-class Detection(Record):
+class Detection(ReportPart):
     scores: Grid  # [layer][head]: the share of attention that lands on the target
     chance: float  # the score of a head that spreads its attention evenly
     ranking: list[str]
     detected: list[str]
 
 
-class Heads(Report):
+class Heads(InspectReport):
     _template = "heads.html"
 
     prompts: list[str]  # empty for repeated random tokens
@@ -61,11 +61,11 @@ class Heads(Report):
 
 @torch.no_grad()
 def heads(
-    model: Model,
+    model: ModelSource,
     *,
     patterns: str | Sequence[str] = (),
     prompts: str | Sequence[str] = (),
-    target: Target | None = None,
+    target: TargetPattern | None = None,
     seed: int = 0,
     config: ConfigSource = None,
 ) -> Heads:
@@ -102,7 +102,7 @@ def head_scores(model: Any, tokenizer: Any) -> dict[str, float]:
 
 
 def _repeated_random_tokens(subject: Subject, seed: int) -> list[Tensor]:
-    """Only position and repetition can predict such text, so a score cannot come from what the words mean."""
+    """Draw random tokens and repeat them, so that a head's score cannot come from what the words mean."""
     tokenizer, network = subject.tokenizer, subject.network
     ordinary = np.setdiff1d(np.arange(min(len(tokenizer), len(network.unembedding))), tokenizer.all_special_ids)
     # Idle heads rest on the first token, so it should not be a target of repetition.
@@ -114,7 +114,7 @@ def _repeated_random_tokens(subject: Subject, seed: int) -> list[Tensor]:
     ]
 
 
-def _users_mask(target: Target, tokens: list[str]) -> Tensor:
+def _users_mask(target: TargetPattern, tokens: list[str]) -> Tensor:
     value, size = target(tokens) if callable(target) else target, len(tokens)
     try:
         matrix = np.asarray(value, dtype=float)

@@ -16,7 +16,7 @@ _LARGEST_BATCH = 32
 
 
 @dataclass(frozen=True)
-class Batch:
+class IoiBatch:
     """Sentences of one template and layout. Each control is its sentence with three other names."""
 
     ids: Tensor  # [prompt, position]
@@ -38,11 +38,11 @@ def single_token_names(subject: Subject) -> dict[str, int]:
     return names
 
 
-def batches(subject: Subject, sentences: list[Sentence], names: dict[str, int], rng: random.Random) -> list[Batch]:
+def batches(subject: Subject, sentences: list[Sentence], names: dict[str, int], rng: random.Random) -> list[IoiBatch]:
     layouts: dict[tuple[int, ...], list[tuple[Sentence, list[int], list[int]]]] = defaultdict(list)
     for sentence in sentences:
         ids = subject.encode(sentence.text, "An indirect-object sentence")
-        control = subject.encode(sentence.with_strangers(list(names), rng).text, "An indirect-object sentence")
+        control = subject.encode(sentence.with_other_names(list(names), rng).text, "An indirect-object sentence")
         slots = [index for index, token in enumerate(ids) if token in {names[name] for name in sentence.names}]
         if len(slots) != 3 or len(control) != len(ids):
             raise UsageError(
@@ -57,12 +57,12 @@ def batches(subject: Subject, sentences: list[Sentence], names: dict[str, int], 
     ]
 
 
-def _batch(rows: list[tuple[Sentence, list[int], list[int]]], names: dict[str, int], *layout: int) -> Batch:
+def _batch(rows: list[tuple[Sentence, list[int], list[int]]], names: dict[str, int], *layout: int) -> IoiBatch:
     length, first, second, third = layout
     sentences, ids, controls = zip(*rows, strict=True)
     object_first = torch.tensor([sentence.object_first for sentence in sentences])
     s1 = torch.where(object_first, second, first)
-    return Batch(
+    return IoiBatch(
         ids=torch.tensor(ids),
         control_ids=torch.tensor(controls),
         answers=torch.tensor([(names[s.indirect_object], names[s.subject]) for s in sentences]),

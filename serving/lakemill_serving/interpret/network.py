@@ -16,6 +16,8 @@ from lakemill.errors import UsageError
 
 
 class Network(ABC):
+    """The steps of one family's forward pass, which the methods run one by one."""
+
     def __init__(self, model: Any, blocks: Any, final_norm: Any) -> None:
         self.model, self._blocks, self.final_norm = model, blocks, final_norm
         self.layers: int = len(blocks)
@@ -39,7 +41,7 @@ class Network(ABC):
 
     @abstractmethod
     def linear_readout(self, x: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
-        """(w, b) such that `final_norm(x) @ direction == x @ w + b`, with the norm's scale held at its value for x."""
+        """Linearize the final norm at `x`: return (w, b) such that `final_norm(x) @ direction == x @ w + b`."""
 
     def attention_output(self, layer: int, z: Tensor) -> Tensor:
         weight, bias = self.output_weights(layer)

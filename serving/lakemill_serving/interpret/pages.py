@@ -28,7 +28,7 @@ def _environment() -> Environment:
 
 
 def _shade(value: float, limit: float) -> str:
-    """White at zero, through to blue at `limit` and red at its negative."""
+    """Colour a value: white at zero, through to blue at `limit` and red at its negative."""
     strength = min(1.0, abs(value) / limit)
     return "#" + "".join(f"{round(255 + (end - 255) * strength):02x}" for end in (_BLUE if value > 0 else _RED))
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from lakemill.errors import UsageError
 from lakemill.progress import progress
 from lakemill_serving.interpret.activations import last_stream, logit_difference, run
-from lakemill_serving.interpret.report import Grid, Report, by_head, largest
-from lakemill_serving.interpret.subject import Model, Subject, as_list, open_subject
+from lakemill_serving.interpret.report import Grid, InspectReport, by_head, largest
+from lakemill_serving.interpret.subject import ModelSource, Subject, as_list, open_subject
 from lakemill_serving.interpret.sweeps import Contrast, Receiver, patch_heads, patch_mlp, patch_paths, patch_residual
 from lakemill_serving.loading import ConfigSource
 
@@ -23,7 +23,7 @@ _SWEEPS: dict[str, Callable[[Contrast, int], Tensor]] = {
 _SMALLEST_GAP = 0.01  # logits: a change of 1% in the odds of the two answers
 
 
-class Patching(Report):
+class Patching(InspectReport):
     _template = "patch.html"
 
     clean_tokens: list[list[str]]
@@ -60,7 +60,7 @@ class Patching(Report):
 
 @torch.no_grad()
 def patch(
-    model: Model,
+    model: ModelSource,
     clean: str | Sequence[str],
     corrupted: str | Sequence[str],
     *,
@@ -88,10 +88,10 @@ def patch(
     clean_ids, corrupted_ids = _aligned(subject, cleans, corrupteds)
     answers = torch.tensor([subject.answers(prompt, *pair) for prompt, pair in zip(cleans, pairs, strict=True)])
 
-    traces = [run(network, torch.tensor(ids)) for ids in (clean_ids, corrupted_ids)]
-    high, low = (logit_difference(network, last_stream(network, trace), answers).mean().item() for trace in traces)
+    caches = [run(network, torch.tensor(ids)) for ids in (clean_ids, corrupted_ids)]
+    high, low = (logit_difference(network, last_stream(network, cache), answers).mean().item() for cache in caches)
     warnings = [*subject.spacing_warnings(cleans[0], *pairs[0]), *_check_gap(subject, high, low)]
-    base, donor = traces if noise else traces[::-1]
+    base, donor = caches if noise else caches[::-1]
     own, other = (high, low) if noise else (low, high)
     contrast = Contrast(network, base, donor, answers)
     grids: dict[str, Grid] = {name: [] for name in sweeps}

@@ -9,21 +9,21 @@ import torch
 
 from lakemill.errors import UsageError
 from lakemill_serving.interpret.activations import run
-from lakemill_serving.interpret.report import Grid, Report
-from lakemill_serving.interpret.subject import Head, Model, as_list, open_subject
+from lakemill_serving.interpret.report import Grid, InspectReport
+from lakemill_serving.interpret.subject import Head, ModelSource, as_list, open_subject
 from lakemill_serving.loading import ConfigSource
 
 _MOST_WEIGHTS = 10_000_000  # beyond this, the JSON and the page are too large to open
 
 
-class Attention(Report):
+class Attention(InspectReport):
     _template = "attention.html"
 
     tokens: list[str]
     patterns: dict[str, Grid]  # "layer.head" to [query][key]
 
     def _packed(self) -> dict[str, str]:
-        """For the page: each lower triangle, one byte a weight."""
+        """Encode each pattern's lower triangle for the page, in base64 with one byte a weight."""
         lower = np.tril_indices(len(self.tokens))
         return {
             head: base64.b64encode((np.array(grid)[lower] * 255).round().astype(np.uint8).tobytes()).decode()
@@ -41,7 +41,9 @@ class Attention(Report):
 
 
 @torch.no_grad()
-def attention(model: Model, prompt: str, *, heads: str | Sequence[str] = (), config: ConfigSource = None) -> Attention:
+def attention(
+    model: ModelSource, prompt: str, *, heads: str | Sequence[str] = (), config: ConfigSource = None
+) -> Attention:
     """The attention pattern of every head, or of `heads` ("layer.head"), over the prompt's tokens."""
     subject = open_subject(model, config)
     network, ids = subject.network, subject.encode(prompt)

@@ -11,7 +11,7 @@ _RESTARTS, _STEPS, _LEARNING_RATE, _WEIGHT_DECAY = 10, 300, 0.01, 0.01
 
 @dataclass(frozen=True)
 class ProbeScores:
-    """All on the held-out pairs."""
+    """The accuracy of both probes, and the loss of the CCS probe, on the held-out pairs."""
 
     ccs: float
     ccs_loss: float
@@ -40,7 +40,7 @@ def score_probes(pairs: Tensor, labels: Tensor, training: Tensor, seed: int) -> 
 
 
 def _search(pairs: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-    """The best of several probes, trained side by side without labels."""
+    """Train several probes side by side without labels, and return the weight and bias of the best."""
     width = pairs.shape[-1]
     # Starting small lets the strongest consistent direction grow first; a large start memorises the pairs instead.
     weights = torch.randn(width, _RESTARTS, generator=torch.Generator().manual_seed(seed)) * 0.01 / width**0.5
@@ -58,7 +58,7 @@ def _search(pairs: Tensor, seed: int) -> tuple[Tensor, Tensor]:
 
 
 def _loss(scores: Tensor) -> Tensor:
-    """A statement and its negation should have probabilities that sum to one, and should not both be a half."""
+    """The CCS loss: the probabilities of a statement and its negation should sum to one, and not both be a half."""
     positive, negative = scores.sigmoid().unbind(1)
     return ((positive + negative - 1).square() + torch.minimum(positive, negative).square()).mean(0)
 

@@ -10,11 +10,15 @@ from lakemill_serving.interpret.pages import render
 Grid = list[list[float]]
 
 
-class Record(BaseModel):
+class ReportPart(BaseModel):
+    """A frozen record: a report, or a value inside one."""
+
     model_config = ConfigDict(frozen=True)
 
 
-class Report(Record):
+class InspectReport(ReportPart):
+    """The result of one `inspect` command."""
+
     _template: ClassVar[str]
 
     model: str

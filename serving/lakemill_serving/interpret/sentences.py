@@ -48,7 +48,7 @@ class Sentence:
     def indirect_object(self) -> str:
         return self.names[0 if self.object_first else 1]
 
-    def with_strangers(self, names: Sequence[str], rng: random.Random) -> "Sentence":
+    def with_other_names(self, names: Sequence[str], rng: random.Random) -> "Sentence":
         """The same sentence about three other people, so that no name repeats and nothing points to an answer."""
         first, second, third = rng.sample([name for name in names if name not in self.names], 3)
         return replace(self, names=(first, second, third))

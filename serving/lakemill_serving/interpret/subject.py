@@ -14,7 +14,7 @@ from lakemill_serving.interpret.network import Network, network_of
 from lakemill_serving.loading import ConfigSource, load_model
 
 # A REF, or a loaded model with its tokenizer.
-Model: TypeAlias = str | os.PathLike[str] | tuple[PreTrainedModel, PreTrainedTokenizerBase]
+ModelSource: TypeAlias = str | os.PathLike[str] | tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
 
 class Head(NamedTuple):
@@ -27,6 +27,8 @@ class Head(NamedTuple):
 
 @dataclass(frozen=True)
 class Subject:
+    """The model under study, with its tokenizer and its name for messages."""
+
     name: str
     network: Network
     tokenizer: Any
@@ -103,7 +105,7 @@ class Subject:
         return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
 
-def open_subject(model: Model, config: ConfigSource) -> Subject:
+def open_subject(model: ModelSource, config: ConfigSource) -> Subject:
     if isinstance(model, str | os.PathLike):
         loaded = load_model(os.fspath(model), config)
         subject = Subject(loaded.name, network_of(loaded.model), loaded.tokenizer)
@@ -136,5 +138,5 @@ def _check_replay(subject: Subject) -> None:
 
 
 def as_list(value: Any) -> list[Any]:
-    """One text, or several."""
+    """Make a list of an argument that may be one text, several or none."""
     return [value] if isinstance(value, str) else list(value or ())

@@ -15,11 +15,11 @@ from torch import Tensor
 from lakemill.errors import UsageError
 from lakemill.progress import progress
 from lakemill_serving.interpret.activations import in_chunks, logits, resume, run
+from lakemill_serving.interpret.examples import ExampleSource, read_examples
 from lakemill_serving.interpret.network import Network
-from lakemill_serving.interpret.report import Grid, Record, Report
-from lakemill_serving.interpret.rows import Rows, read_rows
+from lakemill_serving.interpret.report import Grid, InspectReport, ReportPart
 from lakemill_serving.interpret.sentences import NAMES, generate
-from lakemill_serving.interpret.subject import Model, Subject, open_subject
+from lakemill_serving.interpret.subject import ModelSource, Subject, open_subject
 from lakemill_serving.loading import ConfigSource
 
 _FEWEST_PROMPTS, _MOST_PROMPTS, _GENERATED = 8, 500, 64
@@ -28,14 +28,14 @@ _BANDWIDTH_QUANTILE = 0.25
 _ROUNDING = 1e-9  # a KL divergence that float32 arithmetic alone can cause
 
 
-class FeatureScore(Record):
+class FeatureScore(ReportPart):
     values: list[str]  # for each prompt
     adjusted_rand_index: float
     shuffled_mean: float  # the control: the same score with the values dealt to the prompts at random
     shuffled_95th_percentile: float
 
 
-class SwapGraph(Report):
+class SwapGraph(InspectReport):
     _template = "swap_graph.html"
 
     component: str
@@ -55,7 +55,7 @@ class SwapGraph(Report):
         return ((points - points.min(0)) / np.ptp(points, axis=0).clip(min=1e-9)).tolist()
 
     def _commonest_first(self, feature: str) -> list[str]:
-        """Ordered like the communities, so that matching groups tend to share a colour."""
+        """List a feature's values by frequency, like the communities, so that matching groups share a colour."""
         return [value for value, _ in Counter(self.features[feature].values).most_common()]
 
     def __str__(self) -> str:
@@ -71,10 +71,10 @@ class SwapGraph(Report):
 
 @torch.no_grad()
 def swap_graph(
-    model: Model,
+    model: ModelSource,
     component: str,
     *,
-    prompts: Rows | None = None,
+    prompts: ExampleSource | None = None,
     position: int = -1,
     seed: int = 0,
     config: ConfigSource = None,
@@ -136,18 +136,18 @@ def _sentences(seed: int) -> list[dict[str, Any]]:
     ]
 
 
-def _prompts_and_features(source: Rows) -> tuple[list[str], dict[str, list[str]]]:
-    rows = read_rows(source)
-    texts = [row.text("prompt") for row in rows]
-    if not _FEWEST_PROMPTS <= len(rows) <= _MOST_PROMPTS:
+def _prompts_and_features(source: ExampleSource) -> tuple[list[str], dict[str, list[str]]]:
+    examples = read_examples(source)
+    texts = [example.text("prompt") for example in examples]
+    if not _FEWEST_PROMPTS <= len(examples) <= _MOST_PROMPTS:
         raise UsageError(
-            f"There are {len(rows):,} prompts, and a swap graph compares every pair. "
+            f"There are {len(examples):,} prompts, and a swap graph compares every pair. "
             f"Give {_FEWEST_PROMPTS} to {_MOST_PROMPTS}."
         )
-    names = dict.fromkeys(name for row in rows for name in row.fields if name != "prompt")
+    names = dict.fromkeys(name for example in examples for name in example.fields if name != "prompt")
     if not names:
         raise UsageError('The prompts have no features to score the communities against. Add a field beside "prompt".')
-    values = {name: [row.value(name) for row in rows] for name in names}
+    values = {name: [example.value(name) for example in examples] for name in names}
     return texts, {
         str(name): [value if isinstance(value, str) else json.dumps(value, default=str) for value in column]
         for name, column in values.items()
@@ -155,7 +155,7 @@ def _prompts_and_features(source: Rows) -> tuple[list[str], dict[str, list[str]]
 
 
 def _component(subject: Subject, name: str) -> tuple[int, int | None]:
-    """The layer, and the head unless it is the MLP."""
+    """Parse a component's name into its layer and its head, which is None for an MLP."""
     if not str(name).lower().startswith("mlp"):
         return subject.head(name)
     match = re.fullmatch(r"mlp[ .]?([0-9]{1,6})", name.lower())
@@ -165,30 +165,30 @@ def _component(subject: Subject, name: str) -> tuple[int, int | None]:
 
 
 def _divergences(network: Network, sequences: list[list[int]], layer: int, head: int | None, position: int) -> Tensor:
-    traces, outputs, rows = [], [], []
+    caches, outputs, rows = [], [], []
     with progress("Swapping", 2 * len(sequences)) as report:
         for ids in sequences:
-            trace = run(network, torch.tensor([ids]), keep=("resid", "k", "v", "z", "mid", "mlp"))
+            cache = run(network, torch.tensor([ids]), keep=("resid", "k", "v", "z", "mid", "mlp"))
             if head is None:
-                outputs.append(trace["mlp", layer][0, position].clone())
+                outputs.append(cache["mlp", layer][0, position].clone())
             else:
-                outputs.append(network.head_outputs(layer, trace["z", layer][0, position])[head])
-            traces.append(trace.from_layer(layer))
-            report(len(traces))
+                outputs.append(network.head_outputs(layer, cache["z", layer][0, position])[head])
+            caches.append(cache.from_layer(layer))
+            report(len(caches))
         written = torch.stack(outputs)  # [prompt, width]
-        for index, trace in enumerate(traces):
-            changes = written.new_zeros(len(written), 1, trace.length - position % trace.length, written.shape[1])
+        for index, cache in enumerate(caches):
+            changes = written.new_zeros(len(written), 1, cache.length - position % cache.length, written.shape[1])
             changes[:, 0, 0] = written - written[index]
             streams = [
-                resume(network, trace, "resid", layer + 1, changes[chunk])
+                resume(network, cache, "resid", layer + 1, changes[chunk])
                 if head is None
-                else resume(network, trace, "mid", layer, changes[chunk])
+                else resume(network, cache, "mid", layer, changes[chunk])
                 for chunk in in_chunks(len(changes), changes.shape[2])
             ]
             swapped = logits(network, torch.cat(streams)[:, 0]).double().log_softmax(-1)
             own = swapped[index]
             rows.append(((own - swapped) @ own.exp()).clamp(min=0))
-            report(len(traces) + len(rows))
+            report(len(caches) + len(rows))
     return torch.stack(rows)
 
 

@@ -10,27 +10,38 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lakemill_serving.interpret.activations import Site, Trace, in_chunks, last_stream, logit_difference, resume
+from lakemill_serving.interpret.activations import (
+    ActivationCache,
+    Site,
+    in_chunks,
+    last_stream,
+    logit_difference,
+    resume,
+)
 from lakemill_serving.interpret.network import Network
 from lakemill_serving.interpret.subject import Head
 
 
 @dataclass(frozen=True)
 class Receiver:
+    """The input of a later head at which a patched path ends."""
+
     head: Head
     input: Literal["q", "k", "v"]
 
 
 @dataclass(frozen=True)
 class Contrast:
+    """Two runs on prompts of one length: `base`, which is patched, and `donor`, which gives the activations."""
+
     network: Network
-    base: Trace
-    donor: Trace
+    base: ActivationCache
+    donor: ActivationCache
     answers: Tensor  # [prompt, 2]
 
     @property
     def first_difference(self) -> int:
-        """Before this position the two runs are the same, so a patch changes nothing."""
+        """The first position at which the two runs' tokens differ. Before it, a patch changes nothing."""
         return int((self.base.ids != self.donor.ids).any(0).int().argmax())
 
     @property
@@ -45,7 +56,7 @@ class Contrast:
 
 
 def patch_heads(contrast: Contrast, layer: int) -> Tensor:
-    """[head, prompt]: each head's output, replaced at every position."""
+    """Replace each head's output in turn, at every position. Returns [head, prompt]."""
     network = contrast.network
     changes = network.head_outputs(layer, contrast.change("z", layer)[:, contrast.first_difference :])
     chunks = in_chunks(network.heads, changes.shape[1] * changes.shape[2])
@@ -53,12 +64,12 @@ def patch_heads(contrast: Contrast, layer: int) -> Tensor:
 
 
 def patch_residual(contrast: Contrast, layer: int) -> Tensor:
-    """[position, prompt]: the layer's input, replaced at each position."""
+    """Replace the layer's input at each position in turn. Returns [position, prompt]."""
     return _by_position(contrast, layer, contrast.change("resid", layer))
 
 
 def patch_mlp(contrast: Contrast, layer: int) -> Tensor:
-    """[position, prompt]: the MLP's output, replaced at each position."""
+    """Replace the MLP's output at each position in turn. Returns [position, prompt]."""
     return _by_position(contrast, layer + 1, contrast.change("resid", layer + 1) - contrast.change("mid", layer))
 
 
@@ -77,7 +88,7 @@ def _by_position(contrast: Contrast, layer: int, change: Tensor) -> Tensor:
 def patch_paths(
     contrast: Contrast, layer: int, receivers: Sequence[Receiver], at: Tensor | None = None, read_from: int = 0
 ) -> Tensor:
-    """[head, prompt]: each head's output, replaced only on its direct paths to the receivers (or else the logits).
+    """Replace each head's output on its direct paths to the receivers, or else the logits. Returns [head, prompt].
 
     A direct path runs through the residual stream and MLPs, and through no other head. `at`, [prompt], narrows the
     patch to one position of each prompt. The receivers feel it only at positions from `read_from` on.
@@ -107,7 +118,7 @@ def patch_paths(
 
 
 def _with_attention_frozen(
-    network: Network, base: Trace, first: int, change: Tensor, span: slice
+    network: Network, base: ActivationCache, first: int, change: Tensor, span: slice
 ) -> Iterator[tuple[int, Tensor]]:
     """Each later layer and its input, when MLPs respond to the change and attention does not."""
     for layer in range(first, network.layers):
@@ -119,7 +130,7 @@ def _with_attention_frozen(
 
 def _deliver(
     network: Network,
-    base: Trace,
+    base: ActivationCache,
     streams: Iterator[tuple[int, Tensor]],
     receivers: Sequence[Receiver],
     span: slice,

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from importlib.resources import files
@@ -15,7 +16,7 @@ from starlette.exceptions import HTTPException
 from lakemill.config.serving import Serve
 from lakemill.errors import UsageError
 from lakemill.weight_sync import codec
-from lakemill_serving.server import guard
+from lakemill_serving.server import access
 from lakemill_serving.server.completions import Completion
 from lakemill_serving.server.engine import Engine
 from lakemill_serving.server.errors import ApiError
@@ -23,7 +24,7 @@ from lakemill_serving.server.following import Follower
 from lakemill_serving.server.metrics import Metrics
 from lakemill_serving.server.preview import build_preview
 from lakemill_serving.server.protocol import CompletionRequest
-from lakemill_serving.server.served import PREVIEW, Served, Shelf
+from lakemill_serving.server.served import PREVIEW, ServedModel, ServedModels
 
 log = logging.getLogger(__name__)
 routes = APIRouter()
@@ -35,14 +36,17 @@ _PAGE_HEADERS = {
     "Cache-Control": "no-cache",
 }
 _INLINE_BODY_BYTES = 4096  # a longer prompt is tokenized on another thread, so that streams keep flowing
+_LONG_BODY_BYTES = 65_536  # longer ones take turns on one thread, since tokenizing takes many times their size
 
 
 @dataclass(frozen=True)
 class Service:
+    """The parts of a running server, which its routes share."""
+
     settings: Serve
     sync_token: str | None
     device: str
-    shelf: Shelf
+    models: ServedModels
     metrics: Metrics
     engine: Engine
     follower: Follower | None
@@ -56,11 +60,13 @@ def build_app(service: Service) -> FastAPI:
             service.follower.start(service.settings.poll_seconds)
         yield
         service.engine.stop()
+        app.state.long_prompts.shutdown(cancel_futures=True)
         if service.follower:
             service.follower.stop()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.service, app.state.receiving = service, asyncio.Lock()
+    app.state.long_prompts = ThreadPoolExecutor(1, "long-prompts")
     app.include_router(routes)
     app.add_exception_handler(ApiError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
@@ -80,29 +86,30 @@ def _service(request: Request) -> Service:
     return service
 
 
-def _admitted(request: Request) -> Service:
-    guard.check_client(request, _service(request).settings.api_key)
+def _authorized_service(request: Request) -> Service:
+    access.check_client(request, _service(request).settings.api_key)
     return _service(request)
 
 
-def _find(shelf: Shelf, name: str) -> Served:
-    if served := shelf.find(name):
+def _find(models: ServedModels, name: str) -> ServedModel:
+    if served := models.find(name):
         return served
-    if name == shelf.default:
+    if name == models.default:
         raise ApiError(503, "not_ready", f"No {name} is loaded yet. The server's log says why.", "model")
-    known = f"This server has: {', '.join(shelf.models)}." if shelf.models else "This server has no model yet."
+    known = f"This server has: {', '.join(models.by_name)}." if models.by_name else "This server has no model yet."
     raise ApiError(404, "model_not_found", f'There is no model "{name}". {known}', "model")
 
 
-def _card(name: str, served: Served) -> dict[str, Any]:
+def _model_object(models: ServedModels, name: str, served: ServedModel) -> dict[str, Any]:
     standard = {"id": name, "object": "model", "created": served.created, "owned_by": "lakemill"}
-    return standard | {"weights": served.label, "version": served.version, "context_length": served.context}
+    weights = {"weights": served.label, "version": served.version, "erased": served.version in models.erased}
+    return standard | weights | {"context_length": served.context}
 
 
 @routes.post("/v1/completions")
 async def complete(request: Request) -> Response:
     try:
-        return await _complete(request, _admitted(request))
+        return await _complete(request, _authorized_service(request))
     except ApiError as error:
         _service(request).metrics.requests.labels(error.status).inc()
         return error.response()
@@ -110,14 +117,17 @@ async def complete(request: Request) -> Response:
 
 async def _complete(request: Request, service: Service) -> Completion:
     limits = service.settings
-    body = await guard.read_body(request, limits.max_body_megabytes, "serve.max_body_megabytes")
+    body = await access.read_body(
+        request, limits.max_body_megabytes, "serve.max_body_megabytes", limits.read_timeout_seconds
+    )
     asked = CompletionRequest.parse(body)
-    served = _find(service.shelf, asked.model or service.shelf.default)
+    served = _find(service.models, asked.model or service.models.default)
     if len(body) <= _INLINE_BODY_BYTES:
-        tasks = asked.tasks(served, limits)
+        specs = asked.specs(served, limits)
     else:
-        tasks = await asyncio.to_thread(asked.tasks, served, limits)
-    completion = Completion(asked, served, tasks, service.metrics)
+        threads = request.app.state.long_prompts if len(body) > _LONG_BODY_BYTES else None
+        specs = await asyncio.get_running_loop().run_in_executor(threads, asked.specs, served, limits)
+    completion = Completion(asked, served, specs, service.metrics)
     if not service.engine.submit(completion.generations):
         completion.generations.clear()
         raise ApiError(429, "queue_full", "The server's queue is full. Try again shortly, or raise serve.max_queue.")
@@ -126,32 +136,35 @@ async def _complete(request: Request, service: Service) -> Completion:
 
 @routes.get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
-    return {"object": "list", "data": [_card(*entry) for entry in _admitted(request).shelf.models.items()]}
+    models = _authorized_service(request).models
+    return {"object": "list", "data": [_model_object(models, *entry) for entry in models.by_name.items()]}
 
 
 @routes.get("/v1/models/{name:path}")
 async def show_model(request: Request, name: str) -> dict[str, Any]:
-    return _card(name, _find(_admitted(request).shelf, name))
+    models = _authorized_service(request).models
+    return _model_object(models, name, _find(models, name))
 
 
 @routes.put(codec.PATH)
 async def receive_weights(request: Request) -> dict[str, Any]:
     service = _service(request)
-    guard.check_trainer(request, service.sync_token)
+    access.check_trainer(request, service.sync_token)
     try:
-        payload = await guard.read_body(request, service.settings.max_weights_megabytes, "serve.max_weights_megabytes")
+        megabytes, patience = service.settings.max_weights_megabytes, service.settings.read_timeout_seconds
+        payload = await access.read_body(request, megabytes, "serve.max_weights_megabytes", patience)
         # Payloads are applied in the order in which they arrived whole, so an upload that stalls holds up no other.
         async with request.app.state.receiving:
             digest = request.headers.get(codec.DIGEST_HEADER)
             served = await asyncio.to_thread(build_preview, payload, digest, service.device)
-            service.shelf.put(PREVIEW, served)
+            service.models.put(PREVIEW, served)
     except (UsageError, ApiError) as error:
         service.metrics.pushes.labels("refused").inc()
         log.warning("Refused weights from a trainer. %s", error)
         raise error if isinstance(error, ApiError) else ApiError(400, "invalid_weights", str(error)) from None
     service.metrics.pushes.labels("applied").inc()
     log.info("Serving %s.", served.label)
-    return _card(PREVIEW, served)
+    return _model_object(service.models, PREVIEW, served)
 
 
 @routes.get("/health")
@@ -163,18 +176,18 @@ async def health(request: Request) -> dict[str, str]:
 
 @routes.get("/ready")
 async def ready(request: Request) -> dict[str, str]:
-    shelf = _service(request).shelf
-    _find(shelf, shelf.default)
+    models = _service(request).models
+    _find(models, models.default)
     return await health(request)
 
 
 @routes.get("/metrics")
 async def metrics(request: Request) -> Response:
-    text = prometheus_client.generate_latest(_admitted(request).metrics.registry)
+    text = prometheus_client.generate_latest(_authorized_service(request).metrics.registry)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
-def _offer(path: str, file: str, media_type: str) -> None:
+def _serve_file(path: str, file: str, media_type: str) -> None:
     async def send() -> Response:
         content = (files(__package__) / "page" / file).read_bytes()
         return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
@@ -182,6 +195,6 @@ def _offer(path: str, file: str, media_type: str) -> None:
     routes.get(path)(send)
 
 
-_offer("/", "index.html", "text/html")
-_offer("/page.css", "page.css", "text/css")
-_offer("/page.js", "page.js", "text/javascript")
+_serve_file("/", "index.html", "text/html")
+_serve_file("/page.css", "page.css", "text/css")
+_serve_file("/page.js", "page.js", "text/javascript")

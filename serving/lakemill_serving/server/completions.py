@@ -12,10 +12,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from lakemill_serving.server.errors import DISCONNECTED, ApiError
-from lakemill_serving.server.generation import Generation, Piece, Task
+from lakemill_serving.server.generation import Delta, Generation, GenerationSpec
 from lakemill_serving.server.metrics import Metrics
 from lakemill_serving.server.protocol import CompletionRequest
-from lakemill_serving.server.served import Served
+from lakemill_serving.server.served import ServedModel
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -27,13 +27,15 @@ _STREAM_HEADERS = [
 class Completion(Response):
     """A response that is still being generated. However it ends, it gives its slots back."""
 
-    def __init__(self, request: CompletionRequest, served: Served, tasks: list[Task], metrics: Metrics) -> None:
+    def __init__(
+        self, request: CompletionRequest, served: ServedModel, specs: list[GenerationSpec], metrics: Metrics
+    ) -> None:
         super().__init__()
         self._request, self._metrics = request, metrics
         self._loop = asyncio.get_running_loop()
-        self._arrivals: asyncio.Queue[tuple[int, Piece] | None] = asyncio.Queue()  # None: the client has left
-        self.generations = [Generation(served, task, partial(self._deliver, i)) for i, task in enumerate(tasks)]
-        self._prompt_tokens = sum(len(task.prompt) for task in tasks[:: request.n or 1])
+        self._arrivals: asyncio.Queue[tuple[int, Delta] | None] = asyncio.Queue()  # None: the client has left
+        self.generations = [Generation(served, spec, partial(self._deliver, i)) for i, spec in enumerate(specs)]
+        self._prompt_tokens = sum(len(spec.prompt) for spec in specs[:: request.n or 1])
         self._completion_tokens = 0
         self._head = {
             "id": f"cmpl-{uuid.uuid4().hex}",
@@ -64,8 +66,8 @@ class Completion(Response):
                 self._metrics.request_seconds.observe(time.monotonic() - self.generations[0].arrived)
             self.generations.clear()  # they refer back to this, and a cycle would keep replaced weights in memory
 
-    def _deliver(self, index: int, piece: Piece) -> None:
-        self._loop.call_soon_threadsafe(self._arrivals.put_nowait, (index, piece))
+    def _deliver(self, index: int, delta: Delta) -> None:
+        self._loop.call_soon_threadsafe(self._arrivals.put_nowait, (index, delta))
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -78,13 +80,13 @@ class Completion(Response):
             arrival = await self._arrivals.get()
             if arrival is None:
                 raise ApiError(DISCONNECTED, "disconnected", "The client left.")
-            index, piece = arrival
-            if piece.finish == "error":
+            index, delta = arrival
+            if delta.finish == "error":
                 raise ApiError(500, "generation_failed", "The model failed. The server's log has the cause.")
-            if piece.finish:
+            if delta.finish:
                 unfinished -= 1
-                self._completion_tokens += piece.generated
-            yield {"index": index, "text": piece.text, "logprobs": self._logprobs(piece), "finish_reason": piece.finish}
+                self._completion_tokens += delta.generated
+            yield {"index": index, "text": delta.text, "logprobs": self._logprobs(delta), "finish_reason": delta.finish}
 
     async def _whole(self) -> Response:
         try:
@@ -109,14 +111,14 @@ class Completion(Response):
         await event("[DONE]", last=True)
         return 200
 
-    def _logprobs(self, piece: Piece) -> dict[str, Any] | None:
+    def _logprobs(self, delta: Delta) -> dict[str, Any] | None:
         if self._request.logprobs is None:
             return None
         return {
-            "tokens": [score.token for score in piece.scores],
-            "token_logprobs": [score.logprob for score in piece.scores],
-            "top_logprobs": [score.top for score in piece.scores],
-            "text_offset": [score.offset for score in piece.scores],
+            "tokens": [score.token for score in delta.scores],
+            "token_logprobs": [score.logprob for score in delta.scores],
+            "top_logprobs": [score.top for score in delta.scores],
+            "text_offset": [score.offset for score in delta.scores],
         }
 
     def _usage(self) -> dict[str, int]:

@@ -11,7 +11,7 @@ import torch
 from lakemill_serving.server import packed
 from lakemill_serving.server.generation import Generation
 from lakemill_serving.server.metrics import Metrics
-from lakemill_serving.server.served import Served
+from lakemill_serving.server.served import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +20,8 @@ PROMPT_TOKENS_PER_STEP = 256
 
 
 class Engine:
+    """Runs up to `max_batch` generations together, and queues up to `max_queue` more."""
+
     def __init__(self, max_batch: int, max_queue: int, metrics: Metrics) -> None:
         self.capacity = max_batch + max_queue
         self._max_batch, self._metrics = max_batch, metrics
@@ -45,7 +47,7 @@ class Engine:
         return self._thread.is_alive()
 
     def submit(self, generations: Sequence[Generation]) -> bool:
-        """Takes all of them, or none if there is no room."""
+        """Queue all of these generations, or none if there is no room. Returns whether they were queued."""
         with self._changed:
             taken = sum(_is_live(each) for each in (*self._running, *self._waiting))
             if taken + len(generations) > self.capacity:
@@ -62,13 +64,13 @@ class Engine:
     def _admit(self) -> bool:
         """Wait until there is work. False when it is time to stop."""
         with self._changed:
-            self._drop_the_dead()
+            self._drop_finished()
             self._changed.wait_for(lambda: self._running or self._waiting or self._stopping)
             while self._waiting and len(self._running) < self._max_batch:
                 self._running.append(self._waiting.popleft())
             return not self._stopping
 
-    def _drop_the_dead(self) -> None:
+    def _drop_finished(self) -> None:
         for generation in self._running:
             if not _is_live(generation):
                 generation.release()
@@ -76,18 +78,18 @@ class Engine:
         self._waiting = deque(filter(_is_live, self._waiting))
 
     def _step_each_model(self) -> None:
-        batches: dict[Served, list[Generation]] = defaultdict(list)
+        batches: dict[ServedModel, list[Generation]] = defaultdict(list)
         for generation in self._running:
             batches[generation.served].append(generation)
         for served, batch in batches.items():
-            spans = _next_spans(batch)
-            self._metrics.batch_size.observe(len(spans))
+            chunks = _next_chunks(batch)
+            self._metrics.batch_size.observe(len(chunks))
             try:
-                results = packed.forward(served.model, list(spans.values()))
+                results = packed.forward(served.model, list(chunks.values()))
             except Exception as error:  # out of memory, most likely
-                _fail(list(spans), error)
+                _fail(list(chunks), error)
                 continue
-            for generation, logits in zip(spans, results, strict=True):
+            for generation, logits in zip(chunks, results, strict=True):
                 self._advance(generation, logits)
 
     def _advance(self, generation: Generation, logits: torch.Tensor) -> None:
@@ -101,15 +103,15 @@ class Engine:
             self._metrics.first_token_seconds.observe(time.monotonic() - generation.arrived)
 
 
-def _next_spans(batch: list[Generation]) -> dict[Generation, packed.Span]:
-    spans, budget = {}, PROMPT_TOKENS_PER_STEP
+def _next_chunks(batch: list[Generation]) -> dict[Generation, packed.TokenChunk]:
+    chunks, budget = {}, PROMPT_TOKENS_PER_STEP
     for generation in batch:
         if generation.generated:
-            spans[generation] = generation.next_span(1)
+            chunks[generation] = generation.next_chunk(1)
         elif budget:
-            spans[generation] = generation.next_span(budget)
-            budget -= len(spans[generation].ids)
-    return spans
+            chunks[generation] = generation.next_chunk(budget)
+            budget -= len(chunks[generation].ids)
+    return chunks
 
 
 def _is_live(generation: Generation) -> bool:

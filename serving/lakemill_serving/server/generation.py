@@ -7,19 +7,21 @@ from typing import Literal
 
 from torch import Tensor
 
-from lakemill_serving.server.packed import KVCache, Span
-from lakemill_serving.server.sampling import Sampler, Sampling
-from lakemill_serving.server.served import Served
+from lakemill_serving.server.packed import KVCache, TokenChunk
+from lakemill_serving.server.sampling import Sampler, SamplingParams
+from lakemill_serving.server.served import ServedModel
 from lakemill_serving.server.text import Detokenizer, StopFilter
 
 Finish = Literal["stop", "length", "error"]
 
 
 @dataclass(frozen=True)
-class Task:
+class GenerationSpec:
+    """What a request asks of one completion, after checking."""
+
     prompt: list[int]
     max_tokens: int
-    sampling: Sampling
+    sampling: SamplingParams
     stop: tuple[str, ...] = ()
     logprobs: int | None = None  # how many alternatives to list beside each token
     echo: bool = False
@@ -35,8 +37,8 @@ class TokenScore:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Some of a completion. One that is not streamed comes as a single piece."""
+class Delta:
+    """The next part of a completion. One that is not streamed comes as a single delta."""
 
     text: str
     scores: list[TokenScore]
@@ -45,47 +47,47 @@ class Piece:
 
 
 class Generation:
-    """Only `cancelled` may be touched from outside the engine's thread."""
+    """The state of one completion. Only `cancelled` may be touched from outside the engine's thread."""
 
-    def __init__(self, served: Served, task: Task, deliver: Callable[[Piece], None]) -> None:
-        self.served, self.task, self._deliver = served, task, deliver
+    def __init__(self, served: ServedModel, spec: GenerationSpec, deliver: Callable[[Delta], None]) -> None:
+        self.served, self.spec, self._deliver = served, spec, deliver
         self.cancelled = self.finished = False
         self.arrived = time.monotonic()
         self.generated = 0
-        self._ids = list(task.prompt)
-        self._cache = KVCache(len(task.prompt) + task.max_tokens)
-        self._sampler, self._stops = Sampler(task.sampling), StopFilter(task.stop)
-        self._detokenizer = Detokenizer(served.tokenizer, task.prompt)
-        prompt_text = served.tokenizer.decode(task.prompt)
-        self._text = prompt_text if task.echo else ""
+        self._ids = list(spec.prompt)
+        self._cache = KVCache(len(spec.prompt) + spec.max_tokens)
+        self._sampler, self._stops = Sampler(spec.sampling), StopFilter(spec.stop)
+        self._detokenizer = Detokenizer(served.tokenizer, spec.prompt)
+        prompt_text = served.tokenizer.decode(spec.prompt)
+        self._text = prompt_text if spec.echo else ""
         self._scores: list[TokenScore] = []
         self._offset = len(prompt_text)
-        self._scores_prompt = task.echo and task.logprobs is not None
+        self._scores_prompt = spec.echo and spec.logprobs is not None
         self._prompt_detokenizer, self._prompt_offset = Detokenizer(served.tokenizer), 0
 
-    def next_span(self, most: int) -> Span:
-        """Up to `most` of the tokens that the model has not seen."""
+    def next_chunk(self, most: int) -> TokenChunk:
+        """Choose the model's next input: up to `most` of the tokens that it has not seen."""
         start = self._cache.length
         ids = self._ids[start : start + most]
         caught_up = start + len(ids) == len(self._ids)
-        return Span(self._cache, ids, len(ids) if self._scores_prompt else int(caught_up))
+        return TokenChunk(self._cache, ids, len(ids) if self._scores_prompt else int(caught_up))
 
     def take(self, logits: Tensor) -> None:
-        """The logits of the span that `next_span` gave."""
+        """Use the logits of the chunk that `next_chunk` gave, to score the prompt or to choose the next token."""
         for position, row in enumerate(logits, self._cache.length - len(logits) + 1):
             if position == 1 and self._scores_prompt:
                 self._score_prompt(0, None)
-            if position < len(self.task.prompt):
+            if position < len(self.spec.prompt):
                 self._score_prompt(position, row)
-            elif self.task.max_tokens:
+            elif self.spec.max_tokens:
                 self._extend(row)
             else:
                 self.send("length")
 
     def send(self, finish: Finish | None) -> None:
-        piece = Piece(self._text, self._scores, finish, self.generated)
+        delta = Delta(self._text, self._scores, finish, self.generated)
         self._text, self._scores, self.finished = "", [], finish is not None
-        self._deliver(piece)
+        self._deliver(delta)
 
     def release(self) -> None:
         self._cache.layers.clear()
@@ -95,8 +97,8 @@ class Generation:
         self._ids.append(token)
         self.generated += 1
         ended = token in self.served.end_ids
-        last = ended or self.generated == self.task.max_tokens
-        if self.task.logprobs is not None:
+        last = ended or self.generated == self.spec.max_tokens
+        if self.spec.logprobs is not None:
             self._scores.append(self._score(token, logits, self._offset))
         text = "" if ended else self._detokenizer.add(token)
         text += self._detokenizer.rest() if last else ""
@@ -106,7 +108,7 @@ class Generation:
             self.send("stop")
         elif last:
             self.send("length")
-        elif self.task.stream and self._text:
+        elif self.spec.stream and self._text:
             self.send(None)
 
     def _score_prompt(self, position: int, logits: Tensor | None) -> None:
@@ -115,18 +117,18 @@ class Generation:
         self._prompt_offset += len(self._prompt_detokenizer.add(token))
 
     def _score(self, token: int, logits: Tensor | None, offset: int) -> TokenScore:
-        """Under the model's own distribution, before temperature, top-p and penalties."""
+        """Score a token under the model's own distribution, before temperature, top-p and penalties."""
         if logits is None:
             return TokenScore(self._spell(token), offset, None, None)
         logprobs = logits.log_softmax(0)
         if logprobs[token].isnan():
             raise FloatingPointError("the model computed NaN or infinity")
-        best = logprobs.topk(min(self.task.logprobs or 0, len(logprobs))).indices.tolist()
+        best = logprobs.topk(min(self.spec.logprobs or 0, len(logprobs))).indices.tolist()
         top = {self._spell(each): float(logprobs[each]) for each in (*best, token)}
         return TokenScore(self._spell(token), offset, float(logprobs[token]), top)
 
     def _spell(self, token: int) -> str:
-        """A token that is not text by itself is named by its id: all such tokens would decode alike."""
+        """Give a token's text, or its id if it is not text by itself: all such tokens would decode alike."""
         decode = self.served.tokenizer.decode
         # Its second appearance keeps the leading space that some tokenizers drop from the first.
         once, twice = (decode([token] * count, skip_special_tokens=False) for count in (1, 2))

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
-from lakemill_serving.server.served import Shelf
+from lakemill_serving.server.served import ServedModels
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 
 
 class Metrics:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, models: ServedModels) -> None:
+        self._models = models
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -37,6 +37,6 @@ class Metrics:
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         family = GaugeMetricFamily("lakemill_model_info", "The weights behind each name", labels=("name", "weights"))
-        for name, served in self._shelf.models.items():
+        for name, served in self._models.by_name.items():
             family.add_metric((name, served.label), 1)
         yield family

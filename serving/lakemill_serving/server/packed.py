@@ -37,7 +37,7 @@ class KVCache:
 
 
 @dataclass(frozen=True)
-class Span:
+class TokenChunk:
     """The next tokens of one sequence."""
 
     cache: KVCache
@@ -45,26 +45,26 @@ class Span:
     scored: int  # logits are wanted after this many of its last tokens
 
 
-def forward(model: Any, spans: Sequence[Span]) -> tuple[Tensor, ...]:
-    """Each span's logits, [scored, vocabulary], on the CPU."""
-    ids = [token for span in spans for token in span.ids]
-    positions = [span.cache.length + offset for span in spans for offset in range(len(span.ids))]
-    ends = accumulate(len(span.ids) for span in spans)
-    rows = [row for span, end in zip(spans, ends, strict=True) for row in range(end - span.scored, end)]
+def forward(model: Any, chunks: Sequence[TokenChunk]) -> tuple[Tensor, ...]:
+    """Run the model once over all chunks, and return each one's logits, [scored, vocabulary], on the CPU."""
+    ids = [token for chunk in chunks for token in chunk.ids]
+    positions = [chunk.cache.length + offset for chunk in chunks for offset in range(len(chunk.ids))]
+    ends = accumulate(len(chunk.ids) for chunk in chunks)
+    rows = [row for chunk, end in zip(chunks, ends, strict=True) for row in range(end - chunk.scored, end)]
     logits = model(
         input_ids=torch.tensor([ids], device=model.device),
         position_ids=torch.tensor([positions], device=model.device),
         logits_to_keep=torch.tensor(rows, dtype=torch.long, device=model.device),
         use_cache=False,
-        spans=spans,
+        chunks=chunks,
     ).logits
-    for span in spans:
-        span.cache.length += len(span.ids)
-    return logits[0].float().cpu().split([span.scored for span in spans])
+    for chunk in chunks:
+        chunk.cache.length += len(chunk.ids)
+    return logits[0].float().cpu().split([chunk.scored for chunk in chunks])
 
 
 @torch.inference_mode()
-def adopt(model: Any, name: str) -> None:
+def use_packed_attention(model: Any, name: str) -> None:
     """Switch a model to packed attention, and refuse one that then computes something else."""
     refusal = UsageError(
         f"{name} is a {model.config.model_type} model, whose attention this server cannot batch. "
@@ -79,8 +79,8 @@ def adopt(model: Any, name: str) -> None:
     try:
         model.set_attn_implementation(_NAME)
         cache = KVCache(len(ids))
-        forward(model, [Span(KVCache(1), [0], 1), Span(cache, ids[:-1], 0)])
-        (found,) = forward(model, [Span(cache, ids[-1:], 1)])
+        forward(model, [TokenChunk(KVCache(1), [0], 1), TokenChunk(cache, ids[:-1], 0)])
+        (found,) = forward(model, [TokenChunk(cache, ids[-1:], 1)])
     except (TypeError, ValueError, RuntimeError, AttributeError) as error:
         raise refusal from error
     if not cache.layers or not torch.allclose(found[0], expected, rtol=1e-3, atol=1e-3):
@@ -94,17 +94,17 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    spans: Sequence[Span],
+    chunks: Sequence[TokenChunk],
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    sizes = [len(span.ids) for span in spans]
+    sizes = [len(chunk.ids) for chunk in chunks]
     grouped = query.shape[1] != key.shape[1]
     outputs = []
-    for span, queries, *new in zip(spans, *(each.split(sizes, 2) for each in (query, key, value)), strict=True):
-        keys, values = span.cache.extend(module.layer_idx, *new)
-        past, count, mask = span.cache.length, len(span.ids), None
+    for chunk, queries, *new in zip(chunks, *(each.split(sizes, 2) for each in (query, key, value)), strict=True):
+        keys, values = chunk.cache.extend(module.layer_idx, *new)
+        past, count, mask = chunk.cache.length, len(chunk.ids), None
         windowed = sliding_window is not None and past + count > sliding_window
         if windowed or (past and count > 1):
             mask = torch.ones(count, past + count, dtype=torch.bool, device=query.device).tril(past)

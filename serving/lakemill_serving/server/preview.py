@@ -9,26 +9,26 @@ from transformers import GPT2LMHeadModel, LlamaForCausalLM
 
 from lakemill.errors import UsageError
 from lakemill.weight_sync import codec
-from lakemill_serving.server.served import PREVIEW, Served, loading_lock
+from lakemill_serving.server.served import PREVIEW, ServedModel, loading_lock
 
 _FAMILIES: dict[str, Any] = {"gpt2": GPT2LMHeadModel, "llama": LlamaForCausalLM}
 # These would have `transformers` fetch or run code.
 _IGNORED = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation")
 
 
-def build_preview(payload: bytes, digest: str | None, device: str) -> Served:
-    tensors, description = codec.decode(payload, digest)
-    family = _FAMILIES.get(str(description.config.get("model_type")))
+def build_preview(payload: bytes, digest: str | None, device: str) -> ServedModel:
+    tensors, metadata = codec.decode(payload, digest)
+    family = _FAMILIES.get(str(metadata.config.get("model_type")))
     if family is None:
         raise UsageError(f"The payload's model_type should be one of: {', '.join(_FAMILIES)}.")
     try:
         with loading_lock:
-            config = family.config_class(**{k: v for k, v in description.config.items() if k not in _IGNORED})
+            config = family.config_class(**{k: v for k, v in metadata.config.items() if k not in _IGNORED})
             _check_shapes(family, config, tensors)
             weights = {name: torch.from_numpy(values) for name, values in tensors.items()}
             model = family.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
-        label = f"{PREVIEW}:step-{description.step}"
-        served = Served.build(model.to(device).eval(), json.dumps(description.tokenizer), label)
+        label = f"{PREVIEW}:step-{metadata.step}"
+        served = ServedModel.build(model.to(device).eval(), json.dumps(metadata.tokenizer), label)
     except UsageError:
         raise
     except Exception as error:  # `tokenizers` raises plain exceptions

@@ -6,13 +6,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lakemill.config.serving import Serve
 from lakemill_serving.server.errors import ApiError
-from lakemill_serving.server.generation import Task
-from lakemill_serving.server.sampling import Sampling
-from lakemill_serving.server.served import Served
+from lakemill_serving.server.generation import GenerationSpec
+from lakemill_serving.server.sampling import SamplingParams
+from lakemill_serving.server.served import ServedModel
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(max_length=256)]
 _DEFAULT_MAX_TOKENS = 16
+_ALWAYS_TOKENIZED = 4096  # characters: a shorter prompt is cheap, and its refusal can give the exact count
 _SHAPES = {
     "prompt": "should be a string, a list of token ids, or a list of either",
     "stop": "should be a string or a list of up to 16 strings, each of up to 256 characters",
@@ -29,7 +30,7 @@ class _StreamOptions(_Strict):
 
 
 class CompletionRequest(_Strict):
-    """As in OpenAI's API, null means the default."""
+    """The body of a completion request. As in OpenAI's API, null means the default."""
 
     model: Annotated[str, Field(max_length=1000)] | None = None
     prompt: str | list[int] | list[str] | list[list[int]] | None = None
@@ -62,8 +63,8 @@ class CompletionRequest(_Strict):
             raise _invalid("best_of", "is not supported. Ask for n completions with logprobs, and choose among them")
         return request
 
-    def tasks(self, served: Served, limits: Serve) -> list[Task]:
-        """In the order of the response's choices: `n` for each prompt."""
+    def specs(self, served: ServedModel, limits: Serve) -> list[GenerationSpec]:
+        """List the completions to generate, in the order of the response's choices: `n` for each prompt."""
         prompts: list[Any] = self.prompt if isinstance(self.prompt, list) else [self.prompt or ""]
         if not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
@@ -75,18 +76,24 @@ class CompletionRequest(_Strict):
         if not all(0 <= token < served.vocabulary for token in self.logit_bias or ()):
             raise _invalid("logit_bias", f"should name token ids from 0 to {served.vocabulary - 1}")
 
-        tasks = []
+        for prompt in prompts:
+            if isinstance(prompt, str) and len(prompt) > _ALWAYS_TOKENIZED:
+                _refuse_if_too_long(prompt, served, limits)
+
+        specs = []
         stops = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
         for prompt in prompts:
             ids = _token_ids(prompt, served)
-            room = self._room(len(ids), served, limits)
-            tasks += [
-                Task(ids, room, self._sampling(copy), stops, self.logprobs, bool(self.echo), bool(self.stream))
+            room = self._token_budget(len(ids), served, limits)
+            specs += [
+                GenerationSpec(
+                    ids, room, self._sampling(copy), stops, self.logprobs, bool(self.echo), bool(self.stream)
+                )
                 for copy in range(self.n or 1)
             ]
-        return tasks
+        return specs
 
-    def _room(self, prompt_tokens: int, served: Served, limits: Serve) -> int:
+    def _token_budget(self, prompt_tokens: int, served: ServedModel, limits: Serve) -> int:
         """The number of tokens to generate at most."""
         if prompt_tokens > limits.max_prompt_tokens:
             limit = f"this server's limit is {limits.max_prompt_tokens:,} (serve.max_prompt_tokens)"
@@ -108,8 +115,8 @@ class CompletionRequest(_Strict):
             )
         return wanted
 
-    def _sampling(self, copy: int) -> Sampling:
-        return Sampling(
+    def _sampling(self, copy: int) -> SamplingParams:
+        return SamplingParams(
             temperature=1.0 if self.temperature is None else self.temperature,
             top_p=1.0 if self.top_p is None else self.top_p,
             seed=None if self.seed is None else f"{self.seed}/{copy}",
@@ -119,7 +126,16 @@ class CompletionRequest(_Strict):
         )
 
 
-def _token_ids(prompt: str | list[int], served: Served) -> list[int]:
+def _refuse_if_too_long(prompt: str, served: ServedModel, limits: Serve) -> None:
+    """Refuse a text that cannot fit, however it is tokenized."""
+    most = min(limits.max_prompt_tokens, served.context)
+    if (fewest := served.token_floor.fewest_tokens(prompt)) > most:
+        limit = "this model's maximum context length" if most == served.context else "serve.max_prompt_tokens"
+        message = f"The prompt has at least {fewest:,} tokens, and {limit} is {most:,}. Shorten the prompt."
+        raise ApiError(400, "context_length_exceeded", message, "prompt")
+
+
+def _token_ids(prompt: str | list[int], served: ServedModel) -> list[int]:
     if isinstance(prompt, str):
         # Unlike `encode`, this lets other threads run meanwhile.
         prompt = served.tokenizer.encode_batch_fast([prompt], add_special_tokens=False)[0].ids

@@ -11,15 +11,16 @@ import uvicorn
 from lakemill.config import Config
 from lakemill.config.serving import Serve, Sync, serve_settings, sync_token
 from lakemill.errors import UsageError
-from lakemill.home import Home
-from lakemill.tracking.registry import CHALLENGER, CHAMPION, Registry
+from lakemill.registry.registry import CHALLENGER, CHAMPION, Registry
+from lakemill.storage.home import Home
 from lakemill_serving.loading import best_device, load_model
+from lakemill_serving.server.access import is_loopback
 from lakemill_serving.server.app import Service, build_app
 from lakemill_serving.server.engine import Engine
 from lakemill_serving.server.following import Follower
-from lakemill_serving.server.guard import is_loopback
 from lakemill_serving.server.metrics import Metrics
-from lakemill_serving.server.served import PREVIEW, Served, Shelf
+from lakemill_serving.server.served import PREVIEW, ServedModel, ServedModels
+from lakemill_serving.server.stalls import impatient_protocol
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def serve(ref: str, config: Config | None, host: str, port: int) -> None:
 
 
 def assemble(ref: str, config: Config | None) -> Service:
-    """An alias is followed once the server runs. Any other model is loaded now, and stays."""
+    """Build the server's parts. An alias is followed once the server runs; any other model is loaded now."""
     settings = serve_settings(config.serve if config else Serve())
     token = sync_token(config.sync if config else Sync())
     if token and token == settings.api_key:
@@ -54,16 +55,17 @@ def assemble(ref: str, config: Config | None) -> Service:
     transformers.logging.disable_progress_bar()
 
     device, aliases = best_device(), (CHAMPION, CHALLENGER) if ref == CHAMPION else (ref,)
-    shelf = Shelf(ref, (*aliases, PREVIEW))
-    metrics, follower = Metrics(shelf), None
+    models = ServedModels(ref, (*aliases, PREVIEW))
+    metrics, follower = Metrics(models), None
     registry = Registry(Home.open(config, create=False)) if config and ref != PREVIEW else None
     if registry and _is_alias(ref, registry):
-        follower = Follower(registry, aliases, shelf, metrics, device)
+        follower = Follower(registry, aliases, models, metrics, device)
     elif ref != PREVIEW:
         loaded = load_model(ref, config, device=device)
-        shelf.put(ref, Served.of(loaded, f"{config.name}:{loaded.version}" if config and loaded.version else ref))
+        models.erased = frozenset([loaded.version] if loaded.erased and loaded.version else [])
+        models.put(ref, ServedModel.of(loaded, f"{config.name}:{loaded.version}" if config and loaded.version else ref))
     engine = Engine(settings.max_batch, settings.max_queue, metrics)
-    return Service(settings, token, device, shelf, metrics, engine, follower)
+    return Service(settings, token, device, models, metrics, engine, follower)
 
 
 def _is_alias(ref: str, registry: Registry) -> bool:
@@ -90,6 +92,7 @@ def http_server(service: Service) -> uvicorn.Server:
         access_log=False,
         server_header=False,
         ws="none",
+        http=impatient_protocol(service.settings.read_timeout_seconds),
         timeout_keep_alive=75,  # longer than clients and load balancers keep theirs, or a reused connection can break
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )

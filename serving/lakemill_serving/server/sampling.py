@@ -12,7 +12,7 @@ _GREEDY_BELOW = 1e-5
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 1.0
     top_p: float = 1.0
     seed: str | None = None
@@ -22,7 +22,7 @@ class Sampling:
 
 
 class Sampler:
-    def __init__(self, settings: Sampling) -> None:
+    def __init__(self, settings: SamplingParams) -> None:
         self._settings = settings
         self._random = random.Random(settings.seed)
         self._counts: Counter[int] = Counter()

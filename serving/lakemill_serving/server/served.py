@@ -3,13 +3,15 @@
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from lakemill.errors import UsageError
 from lakemill_serving.loading import LoadedModel
-from lakemill_serving.server import packed, tuning
+from lakemill_serving.server import fast_layers, packed
+from lakemill_serving.server.lengths import TokenFloor
 
 PREVIEW = "preview"
 
@@ -18,8 +20,11 @@ loading_lock = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
-class Served:
-    """Never changed once built: a request holds on to one, and so keeps its weights through any swap."""
+class ServedModel:
+    """A model with its tokenizer, ready to answer.
+
+    It never changes once built: a request holds on to one, and so keeps its weights through any swap.
+    """
 
     model: Any
     tokenizer: Tokenizer
@@ -29,21 +34,26 @@ class Served:
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
-    def build(cls, model: Any, tokenizer_json: str, label: str, version: int | None = None) -> "Served":
+    def build(cls, model: Any, tokenizer_json: str, label: str, version: int | None = None) -> "ServedModel":
         tokenizer = Tokenizer.from_str(tokenizer_json)
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = True  # an end-of-document marker in a prompt is text, as it is in training
-        packed.adopt(model, label)
-        tuning.tune(model)
+        packed.use_packed_attention(model, label)
+        fast_layers.install(model)
         ends = model.generation_config.eos_token_id
         return cls(model, tokenizer, label, version, (ends,) if isinstance(ends, int) else tuple(ends or ()))
 
     @classmethod
-    def of(cls, loaded: LoadedModel, label: str) -> "Served":
+    def of(cls, loaded: LoadedModel, label: str) -> "ServedModel":
         if not hasattr(loaded.tokenizer, "backend_tokenizer"):
             raise UsageError(f"{loaded.name} has no tokenizer.json, which the server needs. Save its tokenizer as one.")
         return cls.build(loaded.model, loaded.tokenizer.backend_tokenizer.to_str(), label, loaded.version)
+
+    @cached_property
+    def token_floor(self) -> TokenFloor:
+        """Made at the first long prompt, since it reads the whole vocabulary."""
+        return TokenFloor.of(self.tokenizer)
 
     @property
     def context(self) -> int:
@@ -54,21 +64,22 @@ class Served:
         return int(self.model.config.vocab_size)
 
 
-class Shelf:
-    """Readers take no lock: each change replaces the whole mapping."""
+class ServedModels:
+    """The server's models, by the names that clients ask for. Readers take no lock: a change replaces the mapping."""
 
     def __init__(self, default: str, expected: tuple[str, ...] = ()) -> None:
         self.default = default  # answers a request that names no model, and decides readiness
         self.expected = (default, *expected)  # the names that may hold a model later
-        self.models: dict[str, Served] = {}
+        self.by_name: dict[str, ServedModel] = {}
+        self.erased: frozenset[int] = frozenset()  # the served versions that the registry marks as erased
         self._writing = threading.Lock()
 
-    def put(self, name: str, served: Served | None) -> None:
+    def put(self, name: str, served: ServedModel | None) -> None:
         with self._writing:
-            models = {**self.models, name: served}
-            self.models = {key: found for key in self.expected if (found := models.get(key))}
+            models = {**self.by_name, name: served}
+            self.by_name = {key: found for key in self.expected if (found := models.get(key))}
 
-    def find(self, name: str) -> Served | None:
-        """By its name here, or by its label."""
-        models = self.models
+    def find(self, name: str) -> ServedModel | None:
+        """Look a model up by its name here, such as "champion", or by its label."""
+        models = self.by_name
         return models.get(name) or next((served for served in models.values() if served.label == name), None)

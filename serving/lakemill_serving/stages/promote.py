@@ -1,62 +1,76 @@
 """The `promote` stage: put the run's version before the gate, and move the aliases as it says."""
 
+from typing import Any
+
 import numpy as np
 
-from lakemill import retraining
-from lakemill.artifacts import Curated
-from lakemill.erasures import ERASED
-from lakemill.hashing import digest
-from lakemill.model_records import read_model_record
-from lakemill.stage import Outcome, StageContext
-from lakemill.tracking.history import History
-from lakemill.tracking.registry import CHALLENGER, Registry, Version
-from lakemill_serving.gate import Verdict, judge
-from lakemill_serving.model_card import model_card
+from lakemill.errors import LakemillError
+from lakemill.indexed.doc_ids import doc_ids_of, from_hex
+from lakemill.pipeline.stage import Stage, StageContext
+from lakemill.registry.connection import RegistryUnreachable
+from lakemill.registry.history import ChampionHistory
+from lakemill.registry.model_records import read_model_record
+from lakemill.registry.registry import CHALLENGER, Registry, Version
+from lakemill.storage.artifacts import Curated, Registered
+from lakemill.storage.hashing import digest
+from lakemill.storage.outcome import Outcome
+from lakemill_serving.release.gate import Verdict, judge
+from lakemill_serving.release.model_card import model_card
 
 _BASIS_TAG = "lakemill.gate_basis"  # what a refusal rested on: the same basis would give the same verdict
 
 
-def run(context: StageContext) -> Outcome:
-    registry = Registry(context.home)
-    while True:
-        version = registry.resolve(str(context.upstream["register"].outputs["version"]))
-        history = History(registry)
-        basis = _basis(context, history.champion)
-        champion = registry.resolve(str(history.champion)) if history.champion else None
-        if settled := _settled(version, history, basis, _cleanses(version, champion)):
-            return _outcome(Verdict(promoted=False, reason=settled), history.champion, idle=True)
-        verdict = _verdict(context, registry, version, champion, history)
-        # Scoring is slow, so it happens outside the lease: a rollback must never wait for it.
-        with History.locked(registry) as current:
-            if current.champion != history.champion or current.rolled_back() != history.rolled_back():
-                continue
-            _publish(context, registry, version, verdict)
-            if verdict.promoted:
-                current.promote(version.number, f"Gate of run {context.run_id}. {verdict.reason}")
-            else:
-                registry.set_alias(CHALLENGER, version.number)
-                registry.annotate(version.number, {_BASIS_TAG: basis})
-            return _outcome(verdict, current.champion, idle=False)
+class Promote(Stage[None]):
+    needs_champion = True
+
+    def run(self, context: StageContext[None]) -> Outcome:
+        registry = Registry(context.home)
+        while True:
+            version = registry.resolve(str(context.result(Registered).version))
+            history = ChampionHistory(registry)
+            basis = _basis(context, version, history.champion)
+            champion = registry.resolve(str(history.champion)) if history.champion else None
+            if settled := _settled(version, history, basis, _sheds_erased(version, champion)):
+                return _outcome(Verdict(promoted=False, reason=settled), history.champion, idle=True)
+            verdict = _verdict(context, registry, version, champion, history)
+            # Scoring is slow, so it happens outside the lease: a rollback must never wait for it.
+            with ChampionHistory.locked(registry) as current:
+                if current.champion != history.champion or current.rolled_back() != history.rolled_back():
+                    continue
+                _publish(context, registry, version, verdict)
+                if verdict.promoted:
+                    why = f"Gate of run {context.run_id}. {verdict.reason}"
+                    current.promote(version.number, why, allow_erased=context.config.retrain.allow_erased_parent)
+                else:
+                    registry.set_alias(CHALLENGER, version.number)
+                    registry.annotate(version.number, {_BASIS_TAG: basis})
+                return _outcome(verdict, current.champion, idle=False)
+
+    def outputs_when_skipped(self, context: StageContext[None]) -> dict[str, Any]:
+        return {"promoted": False, "champion": context.champion.version if context.champion else None}
 
 
-def _basis(context: StageContext, champion: int | None) -> str:
-    held_out = context.upstream["curate"].read(Curated).held_out_id
-    return digest([champion, held_out, context.config.evaluate.max_megabytes_per_source, context.config.gate.plain()])
+def _basis(context: StageContext[None], version: Version, champion: int | None) -> str:
+    """Hash all that a verdict depends on, beside the version itself."""
+    held_out = context.result(Curated).held_out_id
+    basis = [champion, held_out, context.config.evaluate.max_megabytes_per_source, context.config.gate.hashed()]
+    return digest([*basis, "erased", context.config.retrain.allow_erased_parent] if version.erased else basis)
 
 
-def _cleanses(version: Version, champion: Version | None) -> bool:
-    return champion is not None and ERASED in champion.tags and ERASED not in version.tags
+def _sheds_erased(version: Version, champion: Version | None) -> bool:
+    """Whether the champion has read erased documents, and the version has not."""
+    return champion is not None and champion.erased and not version.erased
 
 
-def _settled(version: Version, history: History, basis: str, cleanses: bool) -> str | None:
-    """Why there is nothing to judge, if there is not."""
+def _settled(version: Version, history: ChampionHistory, basis: str, sheds_erased: bool) -> str | None:
+    """Say why there is nothing to judge, if there is not."""
     number = version.number
     by_hand = f"so only `lakemill models promote {number}` promotes it again."
     if number == history.champion:
         return f"Version {number} is already the champion."
     if number in history.rolled_back():
         return f"Version {number} was rolled back, {by_hand}"
-    if cleanses:
+    if sheds_erased:
         return None
     if history.champion is not None and number in history.succession():
         return f"Version {number} was champion and has been replaced, {by_hand}"
@@ -66,7 +80,11 @@ def _settled(version: Version, history: History, basis: str, cleanses: bool) -> 
 
 
 def _verdict(
-    context: StageContext, registry: Registry, version: Version, champion: Version | None, history: History
+    context: StageContext[None],
+    registry: Registry,
+    version: Version,
+    champion: Version | None,
+    history: ChampionHistory,
 ) -> Verdict:
     record = read_model_record(context.home, version.model_id)
     while record is not None:
@@ -75,28 +93,49 @@ def _verdict(
                 promoted=False, reason=f"It descends from version {record.parent_version}, which was rolled back."
             )
         record = read_model_record(context.home, record.parent_model_id)
-    if champion is None:
-        return Verdict(promoted=True, reason="There was no champion to beat.")
-    if _cleanses(champion, version):
+    if champion and _sheds_erased(champion, version):
         return Verdict(promoted=False, reason=f"It has read erased documents, and version {champion.number} has not.")
-    verdict = _compare(context, registry, version, champion)
-    if _cleanses(version, champion) and not verdict.promoted:
-        reason = f"Version {champion.number} has read erased documents, and this one has not. {verdict.reason}"
-        return verdict.model_copy(update={"promoted": True, "reason": reason})
+    if version.erased and not context.config.retrain.allow_erased_parent:
+        by_hand = f"`lakemill models promote {version.number} --allow-erased`"
+        return Verdict(promoted=False, reason=f"It is marked erased, so only {by_hand} makes it the champion.")
+    if champion and _sheds_erased(version, champion):
+        return _replace_erased(context, registry, version, champion)
+    if champion is None:
+        verdict = Verdict(promoted=True, reason="There was no champion to beat.")
+    else:
+        verdict = _compare(context, registry, version, champion)
+    if version.erased and verdict.promoted:
+        reason = f"{verdict.reason} It is marked erased, which retrain.allow_erased_parent allows."
+        return verdict.model_copy(update={"reason": reason})
     return verdict
 
 
-def _compare(context: StageContext, registry: Registry, challenger: Version, champion: Version) -> Verdict:
-    from lakemill_serving.held_out import held_out_documents
+def _replace_erased(context: StageContext[None], registry: Registry, version: Version, champion: Version) -> Verdict:
+    """Promote a clean version over an erased champion, whatever it scores, and even if the champion is damaged."""
+    from lakemill_serving.loading import load_version
+
+    try:
+        verdict = _compare(context, registry, version, champion)
+    except RegistryUnreachable:
+        raise
+    except LakemillError as error:
+        load_version(registry, version)  # if the fault is this one's, it must not ship
+        verdict = Verdict(promoted=False, reason=f"They could not be compared. {error}"[:2000])
+    reason = f"Version {champion.number} has read erased documents, and this one has not. {verdict.reason}"
+    return verdict.model_copy(update={"promoted": True, "reason": reason})
+
+
+def _compare(context: StageContext[None], registry: Registry, challenger: Version, champion: Version) -> Verdict:
+    from lakemill_serving.evaluation.held_out import held_out_documents
+    from lakemill_serving.evaluation.scoring import Scores, score, source_masks
     from lakemill_serving.loading import best_device, load_version
-    from lakemill_serving.scoring import Scores, score, source_masks
 
     documents = held_out_documents(context)
     groups = {f"source {name}": mask for name, mask in source_masks(documents).items()}
     record = read_model_record(context.home, champion.model_id)
     if record is not None:
-        ids = np.frombuffer(bytes.fromhex("".join(document.doc_id for document in documents)), retraining.DOC_ID)
-        old = np.isin(ids, retraining.doc_ids(context.home, record.tokenized.shards))
+        ids = from_hex(document.doc_id for document in documents)
+        old = np.isin(ids, doc_ids_of(context.home, record.tokenized.shards))
         # Documents of `indexed` sources have no sidecar to tell their age by.
         indexed = {source.name for source in context.config.sources if source.indexed}
         curated = np.array([document.source not in indexed for document in documents])
@@ -111,7 +150,7 @@ def _compare(context: StageContext, registry: Registry, challenger: Version, cha
     return judge(ours, theirs, groups, context.config.gate, champion.number)
 
 
-def _publish(context: StageContext, registry: Registry, version: Version, verdict: Verdict) -> None:
+def _publish(context: StageContext[None], registry: Registry, version: Version, verdict: Verdict) -> None:
     tags = {"gate.verdict": "promoted" if verdict.promoted else "refused", "gate.reason": verdict.reason}
     if verdict.overall:
         tags |= {
@@ -121,7 +160,7 @@ def _publish(context: StageContext, registry: Registry, version: Version, verdic
             "gate.least_improvement": f"{verdict.least_improvement:.6f}",
         }
     record = read_model_record(context.home, version.model_id)
-    card = model_card(context.home, record, verdict) if record else None
+    card = model_card(context.home, record, context.name_documents, verdict) if record else None
     registry.annotate(version.number, tags, card)
     if card and version.mlflow_run_id:
         with registry.connection.client() as client:

@@ -3,20 +3,24 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import boto3
 import pytest
 
 import lakemill
-from lakemill.erasures import Selector
 from lakemill.errors import LakemillError
+from lakemill.lineage.erasures import Selector
+from lakemill.pipeline.erasing import erase
 from lakemill.storage.s3 import S3Location
-from lakemill_etl.erasure.procedure import erase
 from lakemill_etl.lineage.fates import trace_document
+from lakemill_etl.streaming import ingester
+from lakemill_etl.tables.store import Tables
 from support.etl import Pipeline, documents, write_jsonl
 from support.forensics import files_holding
 from support.kafka import Topic
 from support.processes import DOOMED, LAKEMILL, kill_tree, lakemill_json, wait_for
+from support.sparkless import sparkless
 from support.stores import minio, new_bucket
 
 SECRET = "Oyelaran-Voss"
@@ -57,6 +61,27 @@ def test_a_running_stream_blocks_what_was_erased_and_no_earlier_version_comes_ba
     assert kept == {"corrected": "By nobody.", "before": "The stream is running.", "after": "Still running."}
     assert pipeline.column("rejects", "reason") == ["erased"] * 3
     assert len(pipeline.rows("raw")) + len(pipeline.rows("rejects")) == 14
+
+
+def test_a_new_stream_whose_first_commit_lost_its_lease_blocks_what_is_erased_later(tmp_path, monkeypatch):
+    land, landings = ingester.land, [lambda *_: None]
+    monkeypatch.setattr(ingester, "land", lambda *arguments: (landings.pop() if landings else land)(*arguments))
+    with Topic() as topic, sparkless():
+        sources = [{"name": "docs", "path": "lake"}, {"name": "feed", "kafka": topic.settings}]
+        pipeline = Pipeline(tmp_path, sources=sources, ingest={"commit_seconds": 0.1}, **PLAIN)
+        write_jsonl(pipeline.lake / "a.jsonl", [{"text": SECRET}, *documents(3)])
+        pipeline.ingest()
+
+        def stop():  # asked before each poll
+            if SECRET in pipeline.column("raw", "text") and not stream.tally.accepted:
+                erase(pipeline.home, Selector("contains", SECRET), "")
+                topic.send([message("copy", SECRET), message("other", "Other text.")])
+            return stream.tally.accepted + stream.tally.rejected == 2
+
+        with ingester.Ingester(Tables(pipeline.home), pipeline.home.config.sources[1]) as stream:
+            stream.follow(SimpleNamespace(is_set=stop), lambda tally: None)
+    assert (landings, stream.tally.accepted) == ([], 1)
+    assert files_holding(tmp_path / ".lakemill", SECRET) == []
 
 
 def test_an_erasure_killed_at_any_commit_completes_when_it_is_run_again(tmp_path):

@@ -10,13 +10,13 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from lakemill.errors import LakemillError, UsageError
-from lakemill_etl import health
-from lakemill_etl.expiry import expire
+from lakemill_etl.maintenance import health
+from lakemill_etl.maintenance.expiry import expire
 from lakemill_etl.streaming import upkeep
 from lakemill_etl.tables.store import Tables
 from support.etl import KEEP_ALL, Pipeline
 from support.kafka import Topic
-from support.kafka_gateway import secure_gateway
+from support.kafka_gateway import describing_gateway, secure_gateway
 from support.processes import DOOMED, LAKEMILL, free_port, kill_tree, wait_for
 
 
@@ -289,3 +289,35 @@ def test_sasl_over_tls(tmp_path):
             assert "wrong-password" not in str(refusal.value)
             topic.settings["client"]["sasl_plain_password"] = "right-password"
             assert ingest(pipeline) == (4, 4, 0)
+
+
+def summary_after(pipeline, topic, hours_ago, key=b"key"):
+    """Ingest a message that has waited so long, and return the stage's summary."""
+    topic.send([(0, key, value(f"message {time.time_ns()}"))], hours_ago=hours_ago)
+    return pipeline.stage("ingest_stream").summary
+
+
+def test_a_reader_that_lags_past_a_compacted_topics_delete_retention_is_warned(tmp_path, caplog):
+    settings = {"cleanup.policy": "compact,delete", "delete.retention.ms": str(2 * 3600 * 1000)}
+    with Topic(1, mock=True) as topic, describing_gateway(topic.mock, topic.name, settings) as address:
+        topic.settings["bootstrap_servers"] = address
+        pipeline = reading(tmp_path, topic)
+        assert "missed" not in summary_after(pipeline, topic, 100)  # a first reading has no rows that could be stale
+        assert "missed" not in summary_after(pipeline, topic, 1)
+        summary = summary_after(pipeline, topic, 3)
+        assert "Deletes may have been missed in partition 0" in summary
+        assert "is compacted and keeps a delete for 2 hours" in summary and "delete.retention.ms" in summary
+        [warning] = pipeline.outcomes["ingest_stream"].outputs["warnings"]
+        assert (warning in summary, caplog.text.count(warning)) == (True, 1)
+        assert "missed" not in pipeline.stage("ingest_stream").summary
+        settings["cleanup.policy"] = "delete"
+        assert "missed" not in summary_after(pipeline, topic, 3)
+
+
+def test_a_broker_that_keeps_its_settings_to_itself_is_taken_to_have_the_default_retention(tmp_path):
+    with Topic(1, mock=True) as topic:
+        pipeline = reading(tmp_path, topic)
+        summary_after(pipeline, topic, 200)
+        assert "missed" not in summary_after(pipeline, topic, 23)
+        assert "may be compacted" in summary_after(pipeline, topic, 7 * 24)
+        assert "missed" not in summary_after(pipeline, topic, 7 * 24, key=None)  # no compacted topic takes this

@@ -3,7 +3,7 @@
 import pytest
 from tokenizers import Tokenizer
 
-from lakemill_etl.tokenizing.encoders import Encoder, Unfaithful
+from lakemill_etl.tokenizing.encoders import Encoder, FastokensMismatch
 from lakemill_etl.tokenizing.folder import take
 from support.pipelines import paragraphs
 
@@ -22,6 +22,6 @@ def test_fastokens_encodes_for_gpt2_and_gives_the_ids_of_tokenizers():
 
 def test_a_wordpiece_tokenizer_is_left_to_tokenizers():
     encoder = Encoder(take("google-bert/bert-base-uncased", "tokenizer.from").model, end=102)
-    with pytest.raises(Unfaithful, match="does not support"):
+    with pytest.raises(FastokensMismatch, match="does not support"):
         encoder.check(TEXTS)
     assert encoder.encode(["Hello world"], fast=False)[0].tolist() == [7592, 2088, 102]

@@ -1,24 +1,29 @@
 """S3 on MinIO, and each kind of catalog."""
 
 import io
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import boto3
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from lakemill import load_config, run
 from lakemill.config.operations import S3
 from lakemill.errors import LakemillError, UsageError
+from lakemill.pipeline.repairing import repair
+from lakemill.pipeline.verifying import verify
 from lakemill.storage import locate
-from lakemill_etl import health
-from lakemill_etl.expiry import expire
-from lakemill_etl.ingestion import pieces
-from lakemill_etl.stages import curate, tokenize
-from lakemill_etl.tables.catalog import CONFLICTS
+from lakemill.storage.fencing import LeaseLost
+from lakemill.storage.leases import Lease
+from lakemill_etl.ingestion import lake, pieces
+from lakemill_etl.maintenance.expiry import expire
+from lakemill_etl.tables.catalog import CONFLICTS, connect
 from lakemill_etl.tables.store import Tables
 from support import stores
-from support.etl import KEEP_ALL, TINY_MODEL, Pipeline, documents, write_jsonl
+from support.etl import KEEP_ALL, TINY_MODEL, Pipeline, documents, health_checks, stage, write_jsonl
 from support.processes import free_port, lakemill, lakemill_json
 from support.rest_catalog import rest_catalog
 
@@ -91,6 +96,30 @@ def test_of_racing_swaps_one_wins(root):
         assert current == claims[won.index(True)]
 
 
+def test_a_write_to_s3_that_stalls_after_its_check_does_not_undo_a_successors(bucket, monkeypatch):
+    record, check = bucket / "record", Lease.check
+
+    def succeed():
+        (bucket / "lease").write_bytes(b"null")
+        with Lease(bucket / "lease", "the retry"):
+            record.write_bytes(b"succeeded")
+
+    def check_and_stall(lease):
+        monkeypatch.setattr(Lease, "check", check)
+        check(lease)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(succeed).result()
+        monkeypatch.setattr("lakemill.storage.leases.LIFETIME_SECONDS", 0)  # as if that had taken minutes
+
+    with Lease(bucket / "lease", "the first attempt"):
+        record.write_bytes(b"running")
+        monkeypatch.setattr(Lease, "check", check_and_stall)
+        for change in (lambda: record.write_bytes(b"failed"), record.delete):
+            with pytest.raises(LeaseLost):
+                change()
+    assert record.read_bytes() == b"succeeded"
+
+
 def test_old_versions_and_fetched_copies_can_be_removed(bucket, endpoint, tmp_path):
     s3, name = boto3.client("s3", endpoint_url=endpoint), bucket.uri.removeprefix("s3://")
     (bucket / "home/a/kept").write_bytes(b"unversioned")
@@ -118,7 +147,7 @@ def test_s3_failures_name_their_cause(bucket, endpoint):
 
 
 def test_an_s3_lake_and_home_give_the_shards_that_local_ones_do(bucket, endpoint, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(pieces, "SPAN_BYTES", 4000)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 4000)
     local = Pipeline(tmp_path / "local", tokenizer={"vocab_size": 300})
     write_jsonl(local.lake / "day=1" / "a b%20+.jsonl", [*documents(100), {"text": None}])
     pq.write_table(pa.Table.from_pylist(documents(100, 50)), local.lake / "b.parquet", row_group_size=10)
@@ -133,7 +162,7 @@ def test_an_s3_lake_and_home_give_the_shards_that_local_ones_do(bucket, endpoint
     assert "Set catalog.type" in caplog.text
     assert expire(remote.home, set(), dry_run=False) == 0
     assert all(remote.rows(table) == local.rows(table) for table in ("raw", "rejects", "curated", "dropped"))
-    assert remote.ingest().idle and tokenize.reuse(remote.context("tokenize"), remote.outcomes["tokenize"])
+    assert remote.ingest().idle and stage("tokenize").reuse(remote.context("tokenize"), remote.outcomes["tokenize"])
 
     (bucket / "lake" / "c.jsonl").write_bytes(write_jsonl(local.lake / "c.jsonl", documents(5, 500)).read_bytes())
     for name in ("ingest_lake", "curate", "tokenize"):  # this copies tokens out of the earlier shards
@@ -149,7 +178,7 @@ def test_a_catalog_takes_every_kind_of_commit(kind, request, tmp_path):
     first = pipeline.run("curate")
     write_jsonl(pipeline.lake / "a.jsonl", documents(20))
     assert pipeline.run("curate").outputs["kept"] == len(pipeline.rows("raw")) == 20
-    assert curate.reuse(pipeline.context("curate"), first)
+    assert stage("curate").reuse(pipeline.context("curate"), first)
     assert expire(pipeline.home, set(), dry_run=False) > 0
     assert len(pipeline.rows("curated")) == 10 and pipeline.rows("rejects") == []
     assert not list(tmp_path.rglob("catalog.db"))
@@ -163,10 +192,45 @@ def test_a_catalog_takes_every_kind_of_commit(kind, request, tmp_path):
         Pipeline(tmp_path / "other-home", **settings).ingest()
 
 
+@pytest.mark.parametrize("kind", ["postgres", "glue", "rest"])
+def test_repair_registers_a_dropped_table_and_adopts_a_moved_home_but_not_a_copy(kind, request, tmp_path):
+    settings = {"name": "Re-Paired", "catalog": request.getfixturevalue(kind)}
+    pipeline = Pipeline(tmp_path / "first", **settings)
+    write_jsonl(pipeline.lake / "a.jsonl", [*documents(10), {"text": ""}])
+    run(pipeline.save(), until="ingest_lake")
+    rows, home = pipeline.rows("raw"), pipeline.home
+    connect(home, home.config.catalog).drop_table((Tables(home).namespace, "raw"))
+    assert "does not know it" in verify(home.config).problems[0].what
+    assert repair(home.config).ok and pipeline.rows("raw") == rows
+
+    copy = Pipeline(shutil.copytree(pipeline.folder, tmp_path / "second"), **settings)
+    assert "has the same catalog" in repair(load_config(copy.save())).problems[0].remedy
+    assert pipeline.rows("raw") == rows
+    home.marker_file.delete()
+    assert repair(load_config(copy.save())).ok
+    shutil.rmtree(pipeline.folder)
+    assert copy.rows("raw") == rows and copy.ingest().idle
+
+
+@pytest.mark.parametrize("kind", ["glue", "rest"])
+def test_runs_keep_up_a_catalog_whose_files_are_edited(kind, request, bucket, endpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(lake, "run_each", lambda settings, title, function, tasks: list(map(function, tasks)))
+    in_s3 = {"home": f"{bucket}/home", "s3": {"endpoint_url": endpoint}} if kind == "glue" else {}
+    pipeline = Pipeline(tmp_path, catalog=request.getfixturevalue(kind), keep={"runs": 1}, **in_s3)
+    for number in range(12):
+        write_jsonl(pipeline.lake / f"{number}.jsonl", documents(1, number))
+        write_jsonl(pipeline.lake / "0.jsonl", documents(1, 100 + number))
+        pipeline.ingest()
+    summaries = [run(pipeline.home.config, until="ingest_lake").stages["prepare"].summary for _ in range(2)]
+    assert "merged 11 small files" in summaries[0] and "cleared 1 old run" in summaries[1]
+    assert sorted(pipeline.column("raw", "key")) == sorted(f"d{number}" for number in [111, *range(1, 12)])
+    assert len(list(Tables(pipeline.home).data("raw").walk())) == 1
+
+
 @pytest.mark.parametrize(("kind", "uri"), [("postgres", "postgresql://me:hush-hush@%s/db"), ("rest", "http://%s")])
 def test_an_unreachable_catalog_is_refused_without_its_password(tmp_path, kind, uri):
     pipeline = Pipeline(tmp_path, catalog={"type": kind, "uri": uri % f"127.0.0.1:{free_port()}"})
-    for check in (pipeline.ingest, dict(health.checks(pipeline.home))["catalog"]):
+    for check in (pipeline.ingest, health_checks(pipeline.home)["catalog"]):
         with pytest.raises(LakemillError, match=f"Cannot use the {kind} catalog") as refusal:
             check()
         assert "hush-hush" not in str(refusal.value)
@@ -183,3 +247,16 @@ def test_the_whole_pipeline_runs_with_lake_and_home_on_s3(bucket, endpoint, post
     assert lakemill_json("run", "-c", config)["status"] == "up_to_date"
     assert len(lakemill("data", "dump", "curated", "-c", config).stdout.splitlines()) == 300
     assert not any(b"catalog-password" in pipeline.home.locate(info.uri).read_bytes() for info in bucket.walk())
+
+    # A backup by copying the objects, restored under another prefix.
+    for info in list((bucket / "home").walk()):
+        bucket.at(info.uri.replace("/home/", "/restored/")).write_bytes(bucket.at(info.uri).read_bytes())
+    state = Path(pipeline.home.local_state)
+    shutil.copytree(state, state.with_name("restored"))
+    (bucket / "home").delete()
+    pipeline.settings["home"] = f"{bucket}/restored"
+    restored = load_config(pipeline.save())
+    next(bucket.at(info.uri) for info in bucket.walk() if "/raw/data/" in info.uri).delete()
+    assert repair(restored, deep=True).ok and verify(restored).ok
+    assert run(restored).status == "up_to_date"
+    assert len(pipeline.rows("raw")) == 300 and not (bucket / "home").exists()

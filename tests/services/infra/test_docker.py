@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from lakemill.config.loading import load_config
 from lakemill.orchestration.kubernetes import pods
 from lakemill.orchestration.placement import Size
+from lakemill.pipeline.config_file import load_config
 from support.stores import program
 
 ROOT = Path(__file__).parents[3]

@@ -12,13 +12,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from lakemill.artifacts import Trained
 from lakemill.config.operations import S3
 from lakemill.errors import LakemillError, UsageError
 from lakemill.orchestration.kubernetes import manifests
 from lakemill.orchestration.portable import Portable
 from lakemill.storage import locate
-from lakemill_training import stage
+from lakemill.storage.artifacts import Trained
 from lakemill_training.launch import remote
 from lakemill_training.launch.kubernetes import IndexedJob
 from support import stores, training_stage
@@ -27,6 +26,7 @@ from support.kubernetes import control_plane
 from support.pipelines import write_pipeline
 from support.processes import free_port, kill_tree, lakemill, lakemill_json, wait_for
 from support.receivers import weight_receiver
+from support.training_stage import stage
 
 ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "infra" / "kubernetes" / "example.yaml"

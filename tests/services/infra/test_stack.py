@@ -11,14 +11,15 @@ import pytest
 import yaml
 from moto.s3.models import s3_backends
 
-from lakemill.config.loading import load_config
 from lakemill.errors import UsageError
-from lakemill.graph import STAGES
 from lakemill.orchestration.aws import executions, template
 from lakemill.orchestration.aws.deploy import deploy
 from lakemill.orchestration.portable import Portable
+from lakemill.pipeline.config_file import load_config
+from lakemill.pipeline.graph import STAGES
 from lakemill.storage import locate
-from lakemill_training.launch.batch import BatchJob
+from lakemill.storage.records import read_record
+from lakemill_training.launch.aws_batch import BatchJob
 from support import aws
 from support.processes import free_port, lakemill, wait_for
 from support.stores import program
@@ -134,8 +135,8 @@ def test_a_large_config_many_files_and_a_long_job_leave_the_execution_small(acco
     (train.containers[0].folder / "go").touch()
     assert executions.succeeds(config, execution)
 
-    pinned = sum(each.size for each in locate("s3://large/home/pipelines/large/runs").walk())
-    assert pinned > 100_000
+    [listing] = locate("s3://large/home/pipelines/large/pins").children()
+    assert len(read_record(listing, dict)) == 10_000
     passed = {"run_id": execution.run_id, "config": "s3://large/home/pipelines/large/lakemill.yaml"}
     entered = [
         each["stateEnteredEventDetails"] for each in aws.history(execution.arn) if each["type"] == "TaskStateEntered"

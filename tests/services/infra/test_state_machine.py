@@ -9,7 +9,7 @@ import boto3
 from mlflow import MlflowClient
 
 from lakemill.config.operations import S3
-from lakemill.graph import STAGES
+from lakemill.pipeline.graph import STAGES
 from lakemill.storage import locate
 from support import aws, stores
 from support.pipelines import write_pipeline

@@ -17,7 +17,7 @@ import psutil
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 
-from lakemill.graph import STAGES
+from lakemill.pipeline.graph import STAGES
 from support.pipelines import mlflow_client, paragraphs, stage_record, write_pipeline
 from support.processes import LAKEMILL, lakemill_json, wait_for
 
@@ -115,7 +115,7 @@ def test_a_full_disk_gives_a_clear_error_in_every_stage_and_a_rerun_recovers(und
 
 def run_on_a_disk_that_fills(folder):
     import lakemill
-    from lakemill.engine import begin_run, run_stage
+    from lakemill.pipeline.engine import begin_run, run_stage
 
     config, ballast, errors = pipeline(folder), folder / "ballast", {}
     run = begin_run(lakemill.load_config(config), "full")

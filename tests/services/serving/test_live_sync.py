@@ -10,11 +10,11 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
-from lakemill.artifacts import Trained
-from lakemill_training import stage
+from lakemill.storage.artifacts import Trained
 from support import training_stage
 from support.processes import LAKEMILL, free_port, server, wait_for
 from support.serving import TOKEN, Client
+from support.training_stage import stage
 
 IDS = list(range(20, 35))
 

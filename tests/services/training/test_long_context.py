@@ -7,12 +7,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lakemill import load_config
-from lakemill.artifacts import Trained
 from lakemill.indexed.plan import DataPlan
 from lakemill.indexed.samples import Samples
 from lakemill.storage import locate
-from lakemill_training import stage
+from lakemill.storage.artifacts import Trained
+from lakemill_training.stages.running import PLAN
 from support import training_stage
+from support.training_stage import stage
 
 EXAMPLE = Path(__file__).parents[3] / "examples/tiny-32k-context.yaml"
 
@@ -31,7 +32,7 @@ def test_context_2_trains_at_32_768_tokens_and_transformers_finds_the_same_loss(
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.1
     assert lines[-1]["peak_memory_gib"] < 2  # one head's attention matrix would take 4
 
-    plan = DataPlan.model_validate((context.work / stage.PLAN).read_json())
+    plan = DataPlan.model_validate((context.work / PLAN).read_json())
     ids = torch.from_numpy(Samples([plan.validation], plan.seq_len, 0, locate).read([0], once=True))
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(trained.export)(ids[:, :-1].clamp(min=0)).logits

@@ -5,18 +5,18 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lakemill.artifacts import Trained
 from lakemill.errors import UsageError
 from lakemill.indexed.plan import DataPlan
 from lakemill.storage import locate
-from lakemill_training import stage
+from lakemill.storage.artifacts import Trained
 from lakemill_training.checkpoint.store import CheckpointStore
-from lakemill_training.huggingface.origin import Origin
-from lakemill_training.huggingface.weights import PretrainedWeights
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.huggingface.weights import PretrainedWeights
 from lakemill_training.parallel.mesh import Mesh
-from lakemill_training.trainer import Trainer
+from lakemill_training.stages.running import PLAN
 from support import layouts, training_stage
 from support.ranks import on_ranks
+from support.training_stage import stage
 
 TEXT = (
     "The river rose all night, and by morning the mill stood in a lake. Nobody in the town had seen it so high before."
@@ -48,11 +48,11 @@ def test_our_logits_are_those_of_transformers_after_import_and_after_training_an
         train=TRAIN,
         parallel={"tensor": tensor},
     )
-    origin = Origin.model_validate(context.pinned["origin"])
+    origin = context.pinned.origin
     assert origin.revision
     export = stage.run(context).read(Trained).export
 
-    plan = DataPlan.model_validate((context.work / stage.PLAN).read_json())
+    plan = DataPlan.model_validate((context.work / PLAN).read_json())
     store = CheckpointStore(context.work / "checkpoints", plan.content_id)
     ours = np.concatenate(on_ranks(tensor, our_logits, tensor, origin, store, ids), axis=-1)
     losses = []

@@ -7,12 +7,12 @@ import boto3
 import pytest
 from transformers import AutoModelForCausalLM
 
-from lakemill.artifacts import Trained
 from lakemill.config.operations import S3
 from lakemill.storage import locate
-from lakemill_training import stage
+from lakemill.storage.artifacts import Trained
 from support import training_stage
 from support.processes import free_port, server
+from support.training_stage import stage
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import os
 if "RANK" in os.environ and "RECORD_BATCHES" in os.environ:
     import numpy as np
 
-    from lakemill_training.trainer import Trainer
+    from lakemill_training.engine.trainer import Trainer
 
     real_step = Trainer.step
 

@@ -1,10 +1,14 @@
 import json
+import re
 
 import pytest
+import yaml
 
 from lakemill import UsageError, load_config, secrets
-from lakemill.home import Home
-from lakemill.starter import write_starter_config
+from lakemill.cli.starter import write_starter_config
+from lakemill.config import Config
+from lakemill.pipeline.engine import begin_run, rejoin_run
+from lakemill.storage.home import Home
 
 MINIMAL = "name: p\nsources: [{name: docs, path: lake/}]\n"
 
@@ -102,3 +106,108 @@ def test_a_home_from_a_later_release_is_refused(load):
     (home.root / "format.json").write_json({"version": 2})
     with pytest.raises(UsageError, match=r"format 2.*Upgrade"):
         Home.open(load())
+
+
+def kafka(name, password, servers=None):
+    client = {"sasl_plain_username": "me", "sasl_plain_password": password}
+    return {"name": name, "kafka": {"bootstrap_servers": servers or f"{name}:9092", "topic": "t", "client": client}}
+
+
+def rejoined(tmp_path, before, after):
+    """The config that a later stage gets, when the file changes from `before` to `after` during a run."""
+    base = {"name": "p", "home": str(tmp_path), "sources": [{"name": "docs", "path": "lake"}]}
+    begin_run(Config.model_validate(base | before), "r")
+    return rejoin_run(Config.model_validate(base | after), "r").home.config
+
+
+def test_a_source_gets_its_own_secret_wherever_it_has_moved_and_never_anothers(tmp_path, caplog):
+    before = [kafka("a", "old-a"), kafka("b", "old-b"), kafka("gone", "old-gone"), kafka("moved", "old-moved")]
+    after = [kafka("new", "for-new"), kafka("b", "for-b"), kafka("a", "for-a"), kafka("moved", "for-x", "x:9092")]
+    sources = rejoined(tmp_path, {"sources": before}, {"sources": after}).sources
+    passwords = {source.name: source.kafka.client.get("sasl_plain_password") for source in sources}
+    assert passwords == {"a": "for-a", "b": "for-b", "gone": None, "moved": None}
+    assert [re.search(r'sources\["(\w+)"', each.message)[1] for each in caplog.records] == ["gone", "moved"]
+    assert "for-" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "catalog: {type: rest, uri: 'https://HOST', properties: {token: SECRET}}",
+        "catalog: {type: rest, uri: 'https://c', properties: {credential: SECRET, oauth2-server-uri: 'https://HOST'}}",
+        "catalog: {type: postgres, uri: 'postgresql://me:SECRET@HOST/db'}",
+        "mlflow: {tracking_uri: 'https://me:SECRET@HOST'}",
+        "airflow: {url: 'https://HOST', password: SECRET}",
+        "airflow: {url: 'https://a', username: HOST, password: SECRET}",
+        "sync: {url: 'https://HOST', token: SECRET}",
+        "spark: {conf: {fs.s3a.endpoint: HOST, fs.s3a.secret.key: SECRET}}",
+    ],
+)
+def test_a_rotated_secret_is_used_and_one_for_another_server_is_withheld(tmp_path, section):
+    def values(host, secret):
+        return yaml.safe_load(section.replace("HOST", host).replace("SECRET", secret))
+
+    before = values("first-host", "old-secret")
+    assert "new-secret" in json.dumps(rejoined(tmp_path, before, values("first-host", "new-secret")).plain())
+    pinned = json.dumps(rejoined(tmp_path, before, values("second-host", "new-secret")).plain())
+    assert ("first-host" in pinned, "second-host" in pinned, "new-secret" in pinned) == (True, False, False)
+
+
+def doubling(form, levels):
+    """YAML in which each level names the one before it nine times."""
+    lines = (f"l{n}: &l{n} " + form.replace("_", ", ".join([f"*l{n - 1}"] * 9)) for n in range(1, levels + 1))
+    return "{" + ", ".join(["l0: &l0 {a: b}", *lines]) + "}"
+
+
+BEYOND_LIMITS = {
+    "aliases": (doubling("[_]", 9), "more than 100,000 values"),
+    "merges": (doubling("{<<: [_]}", 9), "more than 100,000 values"),
+    "long aliases": (f"[&s {'a' * 20_000}{', *s' * 1000}]", "more than 10,000,000 characters"),
+    "a list in itself": ("&s [*s]", "inside the value that it names"),
+    "a merge of itself": ("&m {<<: *m}", "inside the value that it names"),
+    "depth": ("[" * 2000 + "]" * 2000, "more than 32 levels"),
+    "depth by aliases": ("[&l0 []" + "".join(f", &l{n + 1} [*l{n}]" for n in range(99)) + "]", "more than 32 levels"),
+    "size": ("a" * 1_000_001, "over 1,000,000 bytes"),
+    "a number": ("1" + ":1" * 100_000, "number has more than 100"),
+    "a wrong tag": ("!!bool maybe", "is not YAML text"),
+    "another wrong tag": ("!!timestamp now", "is not YAML text"),
+}
+
+
+@pytest.mark.parametrize("case", BEYOND_LIMITS)
+def test_yaml_beyond_a_limit_is_refused_in_one_line_in_the_file_and_in_an_override(load, case):
+    text, message = BEYOND_LIMITS[case]
+    for arguments, origin in (
+        ([f"{MINIMAL}curate: {text}"], "lakemill.yaml"),
+        ([MINIMAL, f"curate={text}"], "--set curate"),
+    ):
+        with pytest.raises(UsageError, match=f"{origin}.*{message}") as caught:
+            load(*arguments)
+        assert (caught.value.exit_status, "\n" in str(caught.value), len(str(caught.value)) < 400) == (2, False, True)
+
+
+def test_overrides_that_are_not_yaml_have_the_same_limits(load, tmp_path):
+    with pytest.raises(UsageError, match="more than 32 levels"):
+        load(MINIMAL, "a." * 2000 + "a=1")
+    (endless := []).append(endless)
+    with pytest.raises(UsageError, match="more than 32 levels"):
+        load_config(tmp_path / "lakemill.yaml", {"sources": endless})
+
+
+def test_many_or_long_mistakes_give_a_short_message(load):
+    with pytest.raises(UsageError, match="501 problems, of which the first 20") as caught:
+        load(MINIMAL + "".join(f"key{n}: 1\n" for n in range(500)) + f"train: {{steps: {'x' * 50_000}}}")
+    assert len(str(caught.value)) < 10_000
+
+
+def test_anchors_and_merges_work_and_an_override_changes_only_one_use(load):
+    config = load(
+        "name: p\nsources:\n"
+        "  - {name: a, kafka: &k {<<: &base {bootstrap_servers: b, topic: base}, topic: a}}\n"
+        "  - &b {name: b, kafka: {<<: *k, topic: b}}\n"
+        "  - {<<: *b, name: c}\n",
+        "sources.2.kafka.topic=c",
+    )
+    assert [(source.kafka.bootstrap_servers, source.kafka.topic) for source in config.sources] == [
+        ("b", n) for n in "abc"
+    ]

@@ -1,46 +1,63 @@
 """The engine's own behaviour, with small stages in place of the real ones. tests/e2e runs the real ones."""
 
 import errno
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import lakemill
 from lakemill import extras
-from lakemill.engine import begin_run, rejoin_run, run_stage
-from lakemill.graph import STAGES, stage_named
-from lakemill.home import Home
-from lakemill.runs import Run
-from lakemill.stage import Outcome
+from lakemill.pipeline import engine
+from lakemill.pipeline.engine import begin_run, rejoin_run, run_stage
+from lakemill.pipeline.graph import stage_named
+from lakemill.pipeline.runs import Run
+from lakemill.pipeline.stage import CachedStage, Stage
+from lakemill.providers.loading import load_etl
+from lakemill.storage.home import Home
+from lakemill.storage.outcome import Outcome
 
 
 class Stages:
+    """Makes a small stage for each entry of the graph, and watches them."""
+
     def __init__(self):
-        self.contexts, self.failure, self.whole = [], None, True
+        self.contexts, self.failure, self.whole, self.reason_to_skip = [], None, True, None
+        self.meanwhile = lambda name: None
 
-    def load(self, module):
-        name = next(stage.name for stage in STAGES if stage.module == module)
+    def load(self, spec):
+        watcher = self
 
-        def run(context):
-            self.contexts.append((name, context))
-            (context.attempt / "result").write_bytes(b"x")
-            if self.failure and name == "curate":
-                raise self.failure
-            return Outcome(outputs={"folder": context.attempt.uri}, idle=name.startswith("ingest"))
+        class Small(CachedStage if spec.cached else Stage):
+            version = 1
 
-        return SimpleNamespace(
-            VERSION=1,
-            run=run,
-            identity=lambda context: {"curate": context.config.curate.plain()},
-            reuse=lambda context, outcome: self.whole,
-        )
+            def run(self, context):
+                watcher.contexts.append((spec.name, context))
+                (context.attempt / "result").write_bytes(b"x")
+                watcher.meanwhile(spec.name)
+                if watcher.failure and spec.name == "curate":
+                    raise watcher.failure
+                return Outcome(outputs={"folder": context.attempt.uri}, idle=spec.role == "ingest")
+
+            def identity(self, context):
+                return {"curate": context.config.curate.hashed()}
+
+            def reuse(self, context, outcome):
+                return watcher.whole
+
+            def reason_to_skip(self, context):
+                return watcher.reason_to_skip
+
+            def outputs_when_skipped(self, context):
+                return {"skipped": spec.name}
+
+        return Small()
 
 
 @pytest.fixture
 def stages(monkeypatch):
     stages = Stages()
-    monkeypatch.setattr(extras, "load", stages.load)
+    monkeypatch.setattr(engine, "load_stage", stages.load)
     return stages
 
 
@@ -75,6 +92,16 @@ def test_a_result_that_is_no_longer_whole_is_made_again(stages, config):
     curate(config())
     stages.whole = False
     assert curate(config()).status == "ran"
+
+
+def test_any_stage_can_stop_the_ones_after_it_unless_it_is_forced(stages, config):
+    stages.reason_to_skip = "too early"
+    result = lakemill.run(config())
+    assert result.status == "up_to_date"
+    for name in ("curate", "train", "promote"):
+        assert result.stages[name].outputs == {"reason": "too early", "skipped": name}
+    assert [name for name, _ in stages.contexts] == ["prepare", "ingest_lake", "ingest_stream"]
+    assert curate(config(), force=["curate"]).status == "ran"
 
 
 def test_a_full_disk_is_named_and_a_retry_shares_the_work_folder(stages, config):
@@ -124,4 +151,25 @@ def test_any_run_id_stays_text_and_stays_inside_home(stages, config, tmp_path):
 def test_a_missing_extra_is_one_line_that_names_it(monkeypatch):
     monkeypatch.setitem(extras.EXTRAS, "etl", ("a_module_that_is_not_installed",))
     with pytest.raises(lakemill.UsageError, match=r'^[^\n]*"etl" extra[^\n]*pip install[^\n]*$'):
-        extras.load("lakemill_etl.stages.curate")
+        load_etl()
+
+
+@pytest.mark.parametrize("failure", [None, OSError("woke to a broken world")])
+def test_a_stalled_attempt_leaves_its_retrys_record_and_result_alone(stages, config, failure):
+    run, spec, retries = begin_run(config(), "r", "curate"), stage_named("curate"), []
+    for earlier in run.planned[:-1]:
+        run_stage(run, earlier)
+
+    def stall(_):
+        stages.meanwhile = lambda name: None
+        Path(run.home.lease_file("curate").uri).write_text("expired")
+        with ThreadPoolExecutor(1) as pool:
+            retries.append(pool.submit(run_stage, run, spec).result())
+        stages.failure = failure
+
+    stages.meanwhile = stall
+    with pytest.raises(lakemill.LakemillError, match="another run took over"):
+        run_stage(run, spec)
+    assert run.records()["curate"] == retries[0] and run.result().status == "succeeded"
+    folder = retries[0].outcome.outputs["folder"]
+    assert Path(folder, "result").exists() and curate(config()).outputs["folder"] == folder

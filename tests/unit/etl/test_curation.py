@@ -14,16 +14,17 @@ from pyiceberg.catalog.sql import SqlCatalog
 from typer.testing import CliRunner
 
 import lakemill
-from lakemill.artifacts import Curated, Tokenized
 from lakemill.cli import data
 from lakemill.errors import UsageError
-from lakemill_etl.curation import components, job, rules
-from lakemill_etl.curation.split import RESERVED, TRAIN, Spares, top_up
-from lakemill_etl.expiry import expire
-from lakemill_etl.report import write_latest
-from lakemill_etl.stages import curate, tokenize
+from lakemill.storage.artifacts import Curated, Tokenized
+from lakemill_etl.curation import job, rules
+from lakemill_etl.curation.dedup import components
+from lakemill_etl.curation.split.assignment import RESERVED, TRAIN, SplitBalance, fill_empty_splits
+from lakemill_etl.maintenance.expiry import expire
+from lakemill_etl.report.page import write_latest
+from lakemill_etl.stages import tokenize
 from lakemill_etl.tables.store import Tables
-from support.etl import Pipeline, documents, without_spark, write_jsonl
+from support.etl import Pipeline, documents, stage, without_spark, write_jsonl
 
 QUICK = {"filters": "none", "dedup": "exact"}
 
@@ -111,12 +112,12 @@ def test_each_small_source_holds_out_a_document_and_keeps_it_held_out(pipeline):
 
 def test_a_split_that_cannot_be_made_is_refused():
     with pytest.raises(UsageError, match="only one document"):
-        top_up({"a": Spares(train=1, never_trained=["1"])})
+        fill_empty_splits({"a": SplitBalance(train=1, never_trained=["1"])})
     with pytest.raises(UsageError, match="Add a new document"):
-        top_up({"a": Spares(train=9)})
-    assert top_up({"a": Spares(1, 0, ["2"]), "b": Spares(1, 0, ["1"])}) == {"1": RESERVED}
-    assert top_up({"a": Spares(0, 2, [], ["1", "2"])}) == {"1": TRAIN}
-    assert top_up({"a": Spares(0, 1, [], ["1"]), "b": Spares(1, 0)}) == {}
+        fill_empty_splits({"a": SplitBalance(train=9)})
+    assert fill_empty_splits({"a": SplitBalance(1, 0, ["2"]), "b": SplitBalance(1, 0, ["1"])}) == {"1": RESERVED}
+    assert fill_empty_splits({"a": SplitBalance(0, 2, [], ["1", "2"])}) == {"1": TRAIN}
+    assert fill_empty_splits({"a": SplitBalance(0, 1, [], ["1"]), "b": SplitBalance(1, 0)}) == {}
 
 
 def test_the_result_depends_neither_on_the_partitions_nor_on_where_the_files_are(tmp_path, monkeypatch):
@@ -259,14 +260,14 @@ def test_reuse_makes_an_earlier_result_current_unless_it_is_gone_or_was_trained_
     all_rows = pipeline.run("curate")
     assert len(pipeline.rows("curated")) == 80
     with without_spark():
-        assert curate.reuse(pipeline.context("curate"), exact)
+        assert stage("curate").reuse(pipeline.context("curate"), exact)
     assert (len(pipeline.rows("curated")), len(pipeline.rows("dropped"))) == (40, 40)
 
     expire(pipeline.home, set(), dry_run=False)
-    assert not curate.reuse(pipeline.context("curate"), all_rows)
+    assert not stage("curate").reuse(pipeline.context("curate"), all_rows)
     pipeline.settings["curate"]["validation_fraction"] = 0.1
     pipeline.run("curate")
-    assert not curate.reuse(pipeline.context("curate"), exact)
+    assert not stage("curate").reuse(pipeline.context("curate"), exact)
 
 
 def test_expiry_frees_old_snapshots_and_orphans_and_nothing_else(pipeline):

@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 from pyiceberg.catalog.sql import SqlCatalog
 
 from lakemill.errors import LakemillError, UsageError
-from lakemill_etl import health
 from lakemill_etl.ingestion import lake, ledger, pieces
 from lakemill_etl.ingestion.listing import decoded, list_files
 from lakemill_etl.spark import jobs
 from lakemill_etl.spark.java import find_java
-from support.etl import Pipeline, addresses_served, documents, without_spark, write_jsonl
+from support.etl import Pipeline, addresses_served, documents, health_checks, without_spark, write_jsonl
 
 
 @pytest.fixture
@@ -96,7 +95,7 @@ def test_every_row_of_a_generated_and_damaged_lake_lands_in_exactly_one_table(tm
         good += [text for text, fault in rows if not fault and packing != "cut"]
         written += 1 if packing == "cut" else len(rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "SPAN_BYTES", 40)
+        patch.setattr(pieces, "PIECE_BYTES", 40)
         for module in (pieces, lake):  # the same tasks, without a Spark job for each example
             patch.setattr(module, "run_each", lambda spark, title, function, tasks: list(map(function, tasks)))
         assert counts(pipeline.ingest()) == (written, len(good), written - len(good))
@@ -188,7 +187,7 @@ def test_too_many_rejects_fail_the_stage_with_examples(pipeline):
 
 
 def test_large_files_are_split_across_tasks_and_keep_their_row_numbers(pipeline, monkeypatch):
-    monkeypatch.setattr(pieces, "SPAN_BYTES", 4000)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 4000)
     rows = documents(200)
     write_jsonl(pipeline.lake / "a.jsonl", rows)
     pq.write_table(pa.Table.from_pylist(rows), pipeline.lake / "b.parquet", row_group_size=20, compression="none")
@@ -223,6 +222,10 @@ def test_a_run_reads_only_the_files_that_it_pinned(pipeline):
     [
         ({"path": "lake/*.txt"}, ["a.txt"]),
         ({"path": "lake/**/*.txt"}, ["a.txt", "x/b.txt", "x/y/c.txt"]),
+        ({"path": "lake/**.txt"}, ["a.txt", "x/b.txt", "x/y/c.txt"]),
+        ({"path": "lake/**/[!a-b].txt"}, ["x/y/c.txt"]),
+        ({"path": "lake/**/[^a].txt"}, ["a.txt"]),
+        ({"path": "lake", "exclude": ["@(a|b).txt", "{a,b}.txt", "!a.txt", "y/"]}, ["a.txt", "x/b.txt", "x/d.csv"]),
         ({"path": "lake/[w-y]"}, ["x/b.txt", "x/d.csv", "x/y/c.txt"]),
         ({"path": "lake/x/b.txt"}, ["b.txt"]),
         ({"path": "lake", "exclude": ["*.csv", "x/y"]}, ["a.txt", "x/b.txt"]),
@@ -241,7 +244,7 @@ def test_globs_choose_files(pipeline, settings, expected):
 def test_a_home_inside_the_lake_is_not_read_as_data(pipeline):
     pipeline.settings["home"] = "lake/home"
     (pipeline.lake / "a.txt").write_text("a")
-    assert list(pipeline.context("ingest_lake").pinned["docs"]["files"]) == ["a.txt"]
+    assert list(pipeline.context("ingest_lake").pinned["docs"].files) == ["a.txt"]
 
 
 def test_a_missing_or_empty_lake_is_refused(pipeline):
@@ -249,7 +252,7 @@ def test_a_missing_or_empty_lake_is_refused(pipeline):
         pipeline.ingest()
     (pipeline.lake / "part-0").write_text("{}")
     with pytest.raises(UsageError, match=r"found: part-0.*sources\[0\].format"):
-        dict(health.checks(pipeline.home))["source docs"]()
+        health_checks(pipeline.home)["source docs"]()
     pipeline.source["path"] = "elsewhere"
     with pytest.raises(UsageError, match="elsewhere does not exist"):
         pipeline.ingest()

@@ -20,10 +20,10 @@ from hypothesis import strategies as st
 from lakemill.errors import UsageError
 from lakemill.storage import locate
 from lakemill_etl.ingestion import pieces
-from lakemill_etl.inspection import preview
 from lakemill_etl.readers import json_rows, json_values, read_file
 from lakemill_etl.readers.fields import from_record
-from lakemill_etl.readers.rows import BadFile, Document, ReadOptions
+from lakemill_etl.readers.rows import BadFile, ParsedDocument, ReadOptions
+from lakemill_etl.report.inspection import preview
 from support.processes import lakemill
 
 TEXTS = ["Café “au lait”, s’il vous plaît", 'He said "no"; twice', "two\nlines", "naïve €5", "007"]
@@ -293,10 +293,10 @@ def test_every_line_of_a_damaged_file_is_accepted_or_rejected_however_it_is_spli
             assert row.utf8.decode() == text
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "SPAN_BYTES", data.draw(st.integers(4, 40)))
+        patch.setattr(pieces, "PIECE_BYTES", data.draw(st.integers(4, 40)))
         patch.setattr(pieces, "run_each", lambda spark, title, function, tasks: map(function, tasks))
-        cut = pieces.cut(None, [pieces.File("a.jsonl", locate(path), path.stat().st_size, ReadOptions())])
-        assert len(cut) > 1 or path.stat().st_size <= pieces.SPAN_BYTES
+        cut = pieces.cut(None, [pieces.LakeFile("a.jsonl", locate(path), path.stat().st_size, ReadOptions())])
+        assert len(cut) > 1 or path.stat().st_size <= pieces.PIECE_BYTES
         assert [row for piece in cut for row in piece.rows()] == whole
 
 
@@ -306,7 +306,7 @@ def test_every_row_that_the_csv_module_writes_is_read_back(tmp_path_factory, val
     content = as_csv([("id", "text"), *enumerate(values)], delimiter=delimiter, lineterminator="\r\n")
     path.write_bytes(content.encode(encoding))
     rows = read_file(locate(path), ReadOptions())
-    assert [row.utf8.decode() if isinstance(row, Document) else row.reason for row in rows] == [
+    assert [row.utf8.decode() if isinstance(row, ParsedDocument) else row.reason for row in rows] == [
         value if value.strip() else "empty_text" for value in values
     ]
 
@@ -323,7 +323,7 @@ def test_no_damage_makes_a_reader_crash(tmp_path_factory, name, data):
         rows = list(read_file(locate(path), ReadOptions()))
     except BadFile as bad:
         rows = [bad.row]
-    assert all(row.utf8.decode() if isinstance(row, Document) else row.detail.encode() for row in rows)
+    assert all(row.utf8.decode() if isinstance(row, ParsedDocument) else row.detail.encode() for row in rows)
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | texts

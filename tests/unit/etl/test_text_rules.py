@@ -19,17 +19,16 @@ from hypothesis import strategies as st
 
 from lakemill.config.curation import Curate, Gopher
 from lakemill.errors import UsageError
-from lakemill_etl.curation import components
-from lakemill_etl.curation.custom import CustomFilter
-from lakemill_etl.curation.evaluation_files import evaluation_items
-from lakemill_etl.curation.examining import Examiner
+from lakemill_etl.curation.annotators import gopher
+from lakemill_etl.curation.annotators.custom import CustomFilter
+from lakemill_etl.curation.annotators.evaluation_files import evaluation_items
+from lakemill_etl.curation.annotators.examining import Examiner
+from lakemill_etl.curation.annotators.overlap import Overlap
+from lakemill_etl.curation.dedup import components
+from lakemill_etl.curation.dedup.similarity import band_keys, near_duplicates_of
 from lakemill_etl.curation.redaction import redact
-from lakemill_etl.curation.similarity import band_keys, near_duplicates_of
-from lakemill_etl.curation.text import gopher
 from lakemill_etl.curation.text.characters import Texts
-from lakemill_etl.curation.text.overlap import Overlap
-from lakemill_etl.stages import curate
-from support.etl import Pipeline
+from support.etl import Pipeline, stage
 from support.pipelines import paragraphs
 
 PROSE = {
@@ -143,7 +142,7 @@ def test_the_language_filter_keeps_the_named_languages_and_what_it_cannot_tell(t
     found = verdicts([f"{text}\x07" for text in PROSE.values()] + ["12 + 30"], languages=["de", "zh"])
     assert [name for name, verdict in zip([*PROSE, "none"], found, strict=True) if not verdict] == ["de", "zh", "none"]
     with pytest.raises(UsageError, match=r'"english".*en, eo'):
-        curate.pin(Pipeline(tmp_path, curate={"languages": [False, "english"]}).home)
+        stage("curate").pin(Pipeline(tmp_path, curate={"languages": [False, "english"]}).home)
 
 
 @pytest.mark.parametrize(
@@ -230,15 +229,15 @@ def test_evaluation_files_give_every_string_whatever_their_format(tmp_path):
     expected = ["one", "two", "three", "fo,ur", "five", "six", "seven", "six\nseven", "eight"]
     assert evaluation_items(pipeline.home) == sorted(expected)
 
-    before = curate.pin(pipeline.home)
+    before = stage("curate").pin(pipeline.home)
     (folder / "d.txt").write_text("nine")
-    assert curate.pin(pipeline.home) != before
+    assert stage("curate").pin(pipeline.home) != before
     (folder / "b.json").write_text('{"q": ')
     with pytest.raises(UsageError, match=r"Cannot read .*b\.json"):
-        curate.pin(pipeline.home)
+        stage("curate").pin(pipeline.home)
     pipeline.settings["curate"]["decontaminate"] = ["absent.txt"]
     with pytest.raises(UsageError, match=r"absent\.txt, which is no file"):
-        curate.pin(pipeline.home)
+        stage("curate").pin(pipeline.home)
 
 
 PRIVATE = {

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from lakemill.artifacts import Champion, Tokenized
 from lakemill.errors import UsageError
 from lakemill.indexed import IndexedDataset
-from lakemill_etl.stages import fit_tokenizer, tokenize
+from lakemill.storage.artifacts import Champion, Tokenized
+from lakemill_etl.stages import tokenize
 from lakemill_etl.tokenizing.encoders import Encoder
-from support.etl import Pipeline, documents, without_spark, write_jsonl
+from support.etl import Pipeline, documents, stage, without_spark, write_jsonl
 
 ODD = ["a", "a b", "a b c", "before <|endoftext|> after", "日本語 🙂 naïve\r\n\t tabs  ", "x" * 5000]
 
@@ -96,7 +96,7 @@ def test_fastokens_does_the_work_unless_a_sample_shows_a_difference(built, monke
     monkeypatch.setattr(Encoder, "_quickly", sometimes_wrong)
     monkeypatch.setattr(tokenize, "SHARD_BYTES", 5000)
     monkeypatch.setattr(tokenize, "run_each", lambda _spark, _title, function, tasks: list(map(function, tasks)))
-    outcome = tokenize.run(built.context("tokenize", forced=True))
+    outcome = stage("tokenize").run(built.context("tokenize", forced=True))
     assert "fastokens gives other ids than tokenizers" in caplog.text and len(encoded) > 100
     assert outcome.content_id == built.outcomes["tokenize"].content_id
 
@@ -116,28 +116,28 @@ def test_an_end_marker_that_is_an_ordinary_piece_is_spelled_out(fast):
 
 def test_a_truncated_shard_is_named_and_not_reused(built, caplog):
     outcome = built.outcomes["tokenize"]
-    assert tokenize.reuse(built.context("tokenize"), outcome)
+    assert stage("tokenize").reuse(built.context("tokenize"), outcome)
     file = Path(outcome.outputs["shards"][1]["prefix"] + ".bin")
     whole = file.read_bytes()
     os.truncate(file, len(whole) - 2)
-    assert not tokenize.reuse(built.context("tokenize"), outcome)
+    assert not stage("tokenize").reuse(built.context("tokenize"), outcome)
     assert str(file) in caplog.text
     file.write_bytes(whole)
 
 
 def test_the_tokenizer_is_frozen_against_new_data_and_follows_a_continued_model(built, tmp_path):
-    fitted, before = built.outcomes["fit_tokenizer"], fit_tokenizer.identity(built.context("fit_tokenizer"))
+    fitted, before = built.outcomes["fit_tokenizer"], stage("fit_tokenizer").identity(built.context("fit_tokenizer"))
     other = Pipeline(tmp_path, tokenizer={"vocab_size": 400})
-    assert fit_tokenizer.identity(other.context("fit_tokenizer")) == before
+    assert stage("fit_tokenizer").identity(other.context("fit_tokenizer")) == before
     other.settings["tokenizer"]["edition"] = 2
-    assert fit_tokenizer.identity(other.context("fit_tokenizer")) != before
+    assert stage("fit_tokenizer").identity(other.context("fit_tokenizer")) != before
 
     data = built.outcomes["tokenize"].read(Tokenized)
     parent = Champion(version=1, recipe=built.home.config.recipe(), model_id="m", export=str(tmp_path), data=data)
     context = other.context("fit_tokenizer", parent=parent)
-    assert fit_tokenizer.identity(context) == before and fit_tokenizer.reuse(context, fitted)
-    assert not fit_tokenizer.reuse(context, fitted.model_copy(update={"content_id": "refitted"}))
-    assert fit_tokenizer.run(context).content_id == fitted.content_id
+    assert stage("fit_tokenizer").identity(context) == before and stage("fit_tokenizer").reuse(context, fitted)
+    assert not stage("fit_tokenizer").reuse(context, fitted.model_copy(update={"content_id": "refitted"}))
+    assert stage("fit_tokenizer").run(context).content_id == fitted.content_id
 
 
 def test_indexed_sources_need_a_tokenizer_and_no_spark(built, tmp_path):

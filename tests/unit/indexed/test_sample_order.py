@@ -36,7 +36,7 @@ def test_each_epoch_has_every_token_as_an_input_exactly_once(lengths, seq_len, s
 def test_a_batch_at_once_has_the_spans_of_its_samples_one_by_one(lengths, seq_len, numbers):
     samples = SampleOrder([Documents("a", 2, np.array(lengths)), Documents("b", 1, np.array([40, 3]))], seq_len, 0)
     rows = []
-    for runs in samples.runs(numbers):
+    for runs in samples.span_columns(numbers):
         spans = [(runs.stream, *span) for span in zip(*runs[2:], strict=True) if span[2]]
         assert spans == [span for row in runs.rows for span in samples.spans(numbers[row])]
         rows += runs.rows

@@ -16,12 +16,12 @@ import botocore.session
 from botocore.validate import validate_parameters
 
 from lakemill.cli.main import app
-from lakemill.config.loading import load_config
 from lakemill.errors import UsageError
 from lakemill.orchestration.airflow import build_dags
 from lakemill.orchestration.aws import template
 from lakemill.orchestration.kubernetes import manifests, pods
 from lakemill.orchestration.portable import Portable
+from lakemill.pipeline.config_file import load_config
 from support.aws_batch import api_case, check_request
 
 INFRA = Path(__file__).parents[3] / "infra"

@@ -14,7 +14,7 @@ from lakemill.errors import Interrupted, LakemillError, UsageError
 from lakemill.storage import locate
 from lakemill_training.launch import remote
 from lakemill_training.launch.addresses import private_address
-from lakemill_training.launch.events import Event
+from lakemill_training.launch.events import RankEvent
 from lakemill_training.launch.launchers import check_launcher
 from lakemill_training.launch.scheduled import Node
 from support.containers import own_address
@@ -75,7 +75,9 @@ def unreachable():
 
 def test_the_node_that_failed_first_is_the_cause_even_if_it_reports_last(launch):
     down = [Node(0, "failed", "status 1"), RUNNING[1]]
-    job = Scripted([down, Event("ended", 0, 1, LOST)], [down], [down], [down, Event("ended", 1, 2, "Bad layout.")])
+    job = Scripted(
+        [down, RankEvent("ended", 0, 1, LOST)], [down], [down], [down, RankEvent("ended", 1, 2, "Bad layout.")]
+    )
     error = launch(job)
     assert (type(error), str(error)) == (UsageError, "Node 1 of Job j: Bad layout.")
     assert job.calls == ["submit", "remove"]
@@ -83,13 +85,13 @@ def test_the_node_that_failed_first_is_the_cause_even_if_it_reports_last(launch)
 
 def test_a_node_that_dies_without_a_word_is_explained_by_the_scheduler(launch):
     evicted = Node(1, "failed", "Evicted: low on ephemeral-storage", "last line\n")
-    error = launch(Scripted([RUNNING, Event("ended", 0, 1, LOST)], [[Node(0, "failed"), evicted]]))
+    error = launch(Scripted([RUNNING, RankEvent("ended", 0, 1, LOST)], [[Node(0, "failed"), evicted]]))
     assert str(error) == "Node 1 of Job j failed: Evicted: low on ephemeral-storage. Run again to resume.\n  last line"
 
 
 def test_a_short_outage_is_sat_out_and_a_repeated_step_is_reported_once(launch):
-    sink, step = Mock(), Event("metrics", 0, 1, values={"loss": 2.0})
-    job = Scripted([RUNNING, step], *[unreachable] * 100, [RUNNING, step], [RUNNING, Event("ended", 0, 1, "NaN.")])
+    sink, step = Mock(), RankEvent("metrics", 0, 1, values={"loss": 2.0})
+    job = Scripted([RUNNING, step], *[unreachable] * 100, [RUNNING, step], [RUNNING, RankEvent("ended", 0, 1, "NaN.")])
     assert "NaN" in str(launch(job, sink))
     sink.metrics.assert_called_once_with(1, {"loss": 2.0})
 
@@ -100,7 +102,7 @@ def test_a_long_outage_leaves_the_job_for_the_next_attempt(launch):
 
 
 def test_a_stale_job_is_gone_before_another_is_submitted_and_a_usable_one_is_kept(launch):
-    ending = [RUNNING, Event("ended", 0, 1, "NaN.")]
+    ending = [RUNNING, RankEvent("ended", 0, 1, "NaN.")]
     stale, usable = Scripted(ending, found=["stale", "stale", "absent"]), Scripted(ending, found=["usable"])
     launch(stale), launch(usable)
     assert stale.calls == ["remove", "submit", "remove"] and usable.calls == ["remove"]
@@ -111,8 +113,8 @@ def test_a_signal_removes_the_job_and_waits_until_the_nodes_have_saved(launch):
         signal.raise_signal(signal.SIGTERM)
         return [RUNNING]
 
-    sink, endings = Mock(), [Event("ended", node, 75, "Saved.") for node in (0, 1)]
-    job = Scripted(signalled, *[[RUNNING]] * 5, [RUNNING, Event("checkpoint", 0, 7, "s3://c"), *endings])
+    sink, endings = Mock(), [RankEvent("ended", node, 75, "Saved.") for node in (0, 1)]
+    job = Scripted(signalled, *[[RUNNING]] * 5, [RUNNING, RankEvent("checkpoint", 0, 7, "s3://c"), *endings])
     assert isinstance(launch(job, sink), Interrupted) and "remove" in job.calls
     sink.checkpoint.assert_called_once_with(7, "s3://c")
 

@@ -2,10 +2,11 @@ import json
 
 import numpy as np
 
+from lakemill.lineage.erasures import REMOVED
 from lakemill.lineage.losses import SampleLosses
 from lakemill.storage import locate
-from lakemill_etl.erasure.quotes import REMOVED, Quotes
-from lakemill_training.sample_losses import SPIKE, LossRecorder
+from lakemill_etl.erasure.quotes import Quotes
+from lakemill_training.engine.sample_losses import SPIKE, LossRecorder
 
 
 def flagged(losses, history=()):

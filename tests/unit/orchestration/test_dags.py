@@ -15,8 +15,8 @@ os.environ["AIRFLOW_HOME"] = (AIRFLOW_HOME := tempfile.TemporaryDirectory()).nam
 
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException, ParamValidationError
 
-from lakemill.graph import STAGES
 from lakemill.orchestration.airflow import build_dags
+from lakemill.pipeline.graph import STAGES
 
 CONFIG = "name: p\nsources: [{name: docs, path: lake}]\n"
 ECHO = f"""#!{sys.executable}

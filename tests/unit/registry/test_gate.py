@@ -8,11 +8,11 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from lakemill.config.operations import Gate
-from lakemill_serving.gate import judge
-from lakemill_serving.held_out import Document
+from lakemill_serving.evaluation.held_out import HeldOutDocument
+from lakemill_serving.evaluation.scoring import Scores, score
 from lakemill_serving.lakemill_generation import generate
 from lakemill_serving.loading import LoadedModel
-from lakemill_serving.scoring import Scores, score
+from lakemill_serving.release.gate import judge
 
 FIRST_HALF = np.arange(100) < 50
 GROUPS = {"source a": FIRST_HALF, "source b": ~FIRST_HALF, "new data": np.zeros(100, bool)}
@@ -72,7 +72,7 @@ def test_bits_per_byte_equal_the_loss_of_transformers_window_by_window(loaded):
         for start in range(0, len(ids) - 1, 16):
             window = torch.tensor([ids[start : start + 17]])
             nats += loaded.model(window, labels=window).loss.item() * (window.numel() - 1)
-    result = score(loaded, [Document(str(n), "s", text) for n, text in enumerate(texts)], window=16)
+    result = score(loaded, [HeldOutDocument(str(n), "s", text) for n, text in enumerate(texts)], window=16)
     assert result.bits_per_byte() == pytest.approx(nats / math.log(2) / len("".join(texts).encode()), rel=1e-5)
 
 

@@ -3,11 +3,11 @@ import itertools
 import pytest
 from mlflow import MlflowClient
 
-from lakemill import UsageError
+from lakemill import LakemillError, UsageError
 from lakemill.config import Config
-from lakemill.home import Home
-from lakemill.tracking.history import History
-from lakemill.tracking.registry import Registry
+from lakemill.registry.history import ChampionHistory
+from lakemill.registry.registry import Registry
+from lakemill.storage.home import Home
 
 NAMES = (f"p{number}" for number in itertools.count())
 
@@ -28,7 +28,7 @@ def registry(folder):
 
 def move(registry, *steps):
     for step in steps:
-        with History.locked(registry) as history:
+        with ChampionHistory.locked(registry) as history:
             history.rollback("bad") if step == "back" else history.promote(step, "good")
 
 
@@ -42,7 +42,7 @@ def test_rollback_walks_back_through_the_champions_and_not_the_version_numbers(r
     assert champion(registry) == 3
     move(registry, 2, "back", "back")
     assert champion(registry) == 1
-    assert History(registry).rolled_back() == {2, 3, 4}
+    assert ChampionHistory(registry).rolled_back() == {2, 3, 4}
     with pytest.raises(UsageError, match="nothing to roll back to"):
         move(registry, "back")
 
@@ -50,7 +50,7 @@ def test_rollback_walks_back_through_the_champions_and_not_the_version_numbers(r
 def test_promoting_by_hand_lifts_a_rollback(registry, monkeypatch):
     monkeypatch.setenv("LAKEMILL_ACTOR", "operator")
     move(registry, 1, 2, "back", 2)
-    history = History(registry)
+    history = ChampionHistory(registry)
     assert history.rolled_back() == set()
     assert [(e.action, e.version, e.who, e.why) for e in history.events[2:]] == [
         ("rollback", 1, "operator", "bad"),
@@ -63,7 +63,7 @@ def test_an_alias_moved_in_mlflow_enters_the_history(registry):
     registry.set_alias("champion", 4)
     move(registry, "back")
     assert champion(registry) == 2
-    assert [event.version for event in History(registry).events] == [1, 2, 4, 2]
+    assert [event.version for event in ChampionHistory(registry).events] == [1, 2, 4, 2]
 
 
 @pytest.mark.parametrize("alias_moved", [False, True])
@@ -79,6 +79,15 @@ def test_a_crash_during_a_move_leaves_history_and_alias_in_agreement(registry, m
     monkeypatch.setattr(registry, "set_alias", crash)
     with pytest.raises(SystemExit):
         move(registry, "back")
-    history = History(registry)
+    history = ChampionHistory(registry)
     assert history.events[-1].version == champion(registry) == (1 if alias_moved else 2)
     assert history.rolled_back() == ({2} if alias_moved else set())
+
+
+def test_a_move_that_stalled_cannot_write_over_a_later_one(registry):
+    move(registry, 1)
+    with ChampionHistory.locked(registry) as stalled:
+        ChampionHistory(registry, stalled._lease).promote(2, "meanwhile")
+        with pytest.raises(LakemillError, match="changed the champion meanwhile"):
+            stalled.promote(3, "late")
+    assert (champion(registry), [event.version for event in ChampionHistory(registry).events]) == (2, [1, 2])

@@ -10,7 +10,7 @@ from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
 from lakemill import UsageError
 from lakemill_serving.server.engine import PROMPT_TOKENS_PER_STEP
-from lakemill_serving.server.sampling import Sampler, Sampling
+from lakemill_serving.server.sampling import Sampler, SamplingParams
 from support.serving import CONTEXT, END, dictating, encode, greedy, paused, save, serving, tiny_model, tokenizer
 
 LONG = "0123456789" * 56
@@ -103,7 +103,7 @@ def test_tokens_are_drawn_as_transformers_would_weigh_them(temperature, top_p):
     logits = torch.tensor([0.1, 2.0, -1.0, 1.2, 0.7, -30.0, 1.9, 0.4])
     warped = TopPLogitsWarper(top_p)(None, TemperatureLogitsWarper(temperature)(None, logits[None]))
     expected = warped[0].softmax(0).tolist()
-    sampler = Sampler(Sampling(temperature, top_p, seed="0"))
+    sampler = Sampler(SamplingParams(temperature, top_p, seed="0"))
     counts = Counter(sampler.choose(logits) for _ in range(3000))
     assert [counts[token] / 3000 for token in range(8)] == pytest.approx(expected, abs=0.025)
     assert all(expected[token] > 1e-6 for token in counts)
@@ -130,7 +130,7 @@ def test_a_prompt_can_be_scored_without_generating(client):
 def test_bias_and_penalties_shift_the_choice(client):
     bias = {str(tokenizer().convert_tokens_to_ids(letter)): 100 for letter in "qz"}
     assert set(client.text(logit_bias=bias, max_tokens=60)) <= {"q", "z"}
-    sampler = Sampler(Sampling(0, presence_penalty=0.5, frequency_penalty=1))
+    sampler = Sampler(SamplingParams(0, presence_penalty=0.5, frequency_penalty=1))
     assert [sampler.choose(torch.tensor([3.0, 1.0, 0.2])) for _ in range(5)] == [0, 0, 1, 0, 2]
 
 
@@ -147,7 +147,7 @@ def test_a_failure_of_the_model_fails_its_request_and_not_the_server(client, str
     def run_out(*_):
         raise MemoryError
 
-    (served,) = client.service.shelf.models.values()
+    (served,) = client.service.models.by_name.values()
     with served.model.register_forward_hook(run_out), pytest.raises(openai.APIError, match="The model failed"):
         list(client.complete(stream=stream))
     assert client.text() == greedy(tiny_model(), "the mill", 16)

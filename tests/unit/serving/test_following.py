@@ -13,8 +13,8 @@ import openai
 import pytest
 from safetensors.torch import load, save_file
 
-from lakemill.tracking.history import History
-from lakemill.tracking.registry import WEIGHTS
+from lakemill.registry.history import ChampionHistory
+from lakemill.registry.registry import WEIGHTS
 from support.processes import wait_for
 from support.serving import configure, greedy, paused, promote, register, serving, tiny_model
 
@@ -68,7 +68,7 @@ def test_promotion_and_rollback_under_load_fail_no_request(client, registry, tex
             wait_until_all_get(1)
             promote(registry, 2)
             wait_until_all_get(2)
-            with History.locked(registry) as history:
+            with ChampionHistory.locked(registry) as history:
                 history.rollback("worse")
             wait_until_all_get(1)
         finally:
@@ -79,7 +79,7 @@ def test_promotion_and_rollback_under_load_fail_no_request(client, registry, tex
 
 
 def test_a_request_in_flight_finishes_on_its_weights_which_are_then_freed(client, registry, texts):
-    old = weakref.ref(client.service.shelf.models["champion"])
+    old = weakref.ref(client.service.models.by_name["champion"])
     gc.disable()  # a busy server may go long without a full collection
     try:
         with paused(client, after=5):
@@ -156,3 +156,12 @@ def test_a_version_number_stays_and_any_alias_is_followed(registry, texts):
         registry.set_alias("canary", 2)
         following.wait_for("canary", f"{registry.name}:2")
         assert (fixed.models(), fixed.text()) == ({"1": f"{registry.name}:1"}, texts[1])
+
+
+def test_a_version_that_is_marked_erased_while_it_is_served_is_shown_so(client, registry, caplog):
+    assert client.http.get("/v1/models/champion").json()["erased"] is False
+    registry.annotate(1, {"erased": "an-erasure"})
+    wait_for(lambda: client.http.get("/v1/models/champion").json()["erased"], "the mark", 30, 0.02)
+    with serving("1", registry.home.config) as fixed:
+        assert fixed.http.get("/v1/models").json()["data"][0]["erased"] is True
+    assert caplog.text.count("Version 1 is marked erased") == 2  # once for each server

@@ -44,6 +44,32 @@ def test_a_character_that_the_prompt_began_is_completed():
     assert Detokenizer(core, before).add(last) == "😀"
 
 
+@given(st.sampled_from(["bytes", "sentencepiece"]), TEXT, st.data())
+def test_a_prompt_that_is_cut_at_any_token_is_followed_by_the_rest_of_the_text(kind, text, data):
+    core = sentencepiece() if kind == "sentencepiece" else tokenizer().backend_tokenizer
+    ids = core.encode(text).ids
+    cut = data.draw(st.integers(0, len(ids)))
+    detokenizer = Detokenizer(core, ids[:cut])
+    streamed = "".join(map(detokenizer.add, ids[cut:])) + detokenizer.rest()
+    assert text.endswith(streamed)
+    assert len(streamed) >= len(text) - len(core.decode(ids[:cut]))
+
+
+def test_a_stray_byte_after_a_whole_character_is_replaced_and_the_text_goes_on():
+    core = sentencepiece()
+    ids = [core.token_to_id(piece) for piece in ("t", "<0xC3>", "<0xA9>", "<0xFF>", "h", "▁", "e")]
+    assert core.decode(ids) == "t\ufffd\ufffd\ufffdh e"  # the byte spoils its whole run, but "é" has already left
+    assert list(map(Detokenizer(core).add, ids)) == ["t", "", "é", "", "\ufffd\ufffd\ufffdh", " ", "e"]
+
+
+@given(st.lists(st.integers(0, 262)))
+def test_text_comes_whole_again_after_any_bytes_under_byte_fallback(ids):
+    core = sentencepiece()
+    detokenizer = Detokenizer(core)
+    assert "".join(map(detokenizer.add, ids + core.encode("the mil").ids)).endswith("the mil")
+    assert detokenizer.rest() == ""
+
+
 @given(st.lists(st.text("ab", max_size=3), min_size=1), st.text("ab", min_size=1, max_size=4))
 def test_the_text_before_a_stop_string_is_the_same_however_it_arrives(pieces, stop):
     stops, passed = StopFilter([stop]), ""

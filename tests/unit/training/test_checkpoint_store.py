@@ -11,18 +11,14 @@ import torch
 
 from lakemill.errors import LakemillError, UsageError
 from lakemill.storage import locate
-from lakemill_training.boxes import Box
+from lakemill.storage.fencing import LeaseLost, Permit, holding
 from lakemill_training.checkpoint import saver as saver_module
 from lakemill_training.checkpoint.saver import Saver
 from lakemill_training.checkpoint.store import CheckpointStore
+from lakemill_training.parallel.boxes import Box
 from lakemill_training.parallel.mesh import Group
 
 BOX = Box.whole((100, 10))
-
-
-class Heard(list):
-    def checkpoint(self, step, uri):
-        self.append(step)
 
 
 @pytest.fixture
@@ -31,7 +27,8 @@ def store(tmp_path):
 
 
 def save(store, *steps, keep=9):
-    saver = Saver(store, Group(), keep, heard := Heard())
+    heard = []
+    saver = Saver(store, Group(), keep, lambda step, _uri: heard.append(step))
     for step in steps:
         saver.save(step, [("weight", BOX, torch.full(BOX.shape, float(step)))], ["{}"] * step)
     saver.wait()
@@ -69,7 +66,7 @@ def test_a_manifest_whose_boxes_were_altered_is_damaged(store):
 def test_training_goes_on_during_a_save_which_is_invisible_until_it_is_whole(store, monkeypatch):
     release, write = threading.Event(), saver_module.save_tensors
     monkeypatch.setattr(saver_module, "save_tensors", lambda *arguments: (release.wait(60), write(*arguments)))
-    saver, weight = Saver(store, Group(), 2, Heard()), torch.ones(BOX.shape)
+    saver, weight = Saver(store, Group(), 2, lambda *_: None), torch.ones(BOX.shape)
     saver.save(10, [("weight", BOX, weight)], [])
     weight += 1
     assert store.newest_verified() is None and not store.published()
@@ -102,3 +99,15 @@ def test_a_write_that_the_system_refuses_is_a_plain_error_and_keeps_the_last_che
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert store.newest_verified() == 10
+
+
+def test_ranks_that_another_attempt_has_replaced_leave_its_checkpoints_alone(store, tmp_path_factory):
+    permit = locate(tmp_path_factory.mktemp("work") / "permit.json")
+    permit.write_json("successor")
+    with holding(Permit(permit, "successor")):
+        save(store, 10, 20)
+    stored = {info.uri: info.version for info in store.root.walk()}
+    for step in (20, 30):
+        with holding(Permit(permit, "stalled")), pytest.raises(LeaseLost):
+            save(store, step, keep=1)
+    assert {info.uri: info.version for info in store.root.walk()} == stored

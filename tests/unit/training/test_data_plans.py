@@ -2,6 +2,7 @@
 
 import logging
 import os
+import uuid
 from collections import Counter
 
 import numpy as np
@@ -9,23 +10,25 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer
 
-from lakemill.artifacts import Champion, Tokenized
 from lakemill.errors import LakemillError, UsageError
 from lakemill.indexed import IndexedDatasetWriter
 from lakemill.indexed.plan import DataPlan
 from lakemill.indexed.samples import Samples
+from lakemill.registry.model_records import write_model_record
 from lakemill.storage import locate
-from lakemill_training import stage
+from lakemill.storage.artifacts import Champion, Tokenized
 from lakemill_training.data import content
 from lakemill_training.data.mixture import describe
 from lakemill_training.data.planning import make_plan
+from lakemill_training.stages import running
 from support import training_stage
-from support.training_stage import EOD, write_shard
+from support.lineage import blank_record
+from support.training_stage import EOD, stage, write_shard
 
 
 @pytest.fixture(autouse=True)
 def no_rank_starts(monkeypatch):
-    monkeypatch.setattr(stage, "_train", lambda *_: pytest.fail("training began"))
+    monkeypatch.setattr(running, "_train", lambda *_: pytest.fail("training began"))
 
 
 def marked(*marks, length=10):
@@ -39,7 +42,7 @@ def sources(**weights):
 
 def plan_for(folder, shards, **options):
     context = training_stage.context(folder, shards, **{"train": {"steps": 125}} | options)
-    plan, files = make_plan(context, context.upstream["tokenize"].read(Tokenized), context.pinned["indexed"])
+    plan, files = make_plan(context, context.upstream["tokenize"].read(Tokenized), context.pinned.indexed)
     return DataPlan.model_validate_json(plan.model_dump_json()), files
 
 
@@ -202,3 +205,40 @@ def test_other_data_at_the_same_path_size_and_time_is_a_new_input(tmp_path, monk
     np.array(marked(3, 4), np.uint16).tofile(tmp_path / "old.bin")
     os.utime(tmp_path / "old.bin", ns=(times.st_atime_ns, times.st_mtime_ns))
     assert stage.identity(indexed_context(tmp_path)) != before
+
+
+def indexed_generation(folder, marks, fraction, parent=None, name="old"):
+    """Plan a run and record it as a model. Returns it as a parent, with the marks that it trains on and holds out."""
+    write_shard(folder / "old", marked(*marks))
+    settings = INDEXED | {"sources": [{"name": name, "indexed": "old"}], "curate": {"validation_fraction": fraction}}
+    context = training_stage.context(folder, [], parent=parent, **settings)
+    data = context.result(Tokenized)
+    plan, files = make_plan(context, data, context.pinned.indexed)
+    model = {"model_id": uuid.uuid4().hex, "recipe": context.config.recipe(), "fixed_inputs": context.pinned.identity()}
+    record = blank_record(data, held_out_files=files)
+    write_model_record(context.home, record.model_copy(update=model | {"parent_model_id": parent and parent.model_id}))
+    trained = set(Samples(plan.streams, 16, 0, locate).read(range(200)).flat) - {EOD}
+    return Champion(version=1, export="", data=data, **model), trained, set(marks) - trained
+
+
+def test_raising_the_fraction_holds_out_nothing_that_an_ancestor_trained_on(tmp_path, caplog):
+    first, seen, held = indexed_generation(tmp_path, range(100), 0.1)
+    assert indexed_generation(tmp_path, range(100), 0.5)[2] & seen  # as a run from scratch may
+    second, _, grown = indexed_generation(tmp_path, range(150), 0.5, first)
+    assert (grown & seen, grown > held) == (set(), True)
+    assert "holds out 0.1 of its documents, not 0.5" in caplog.text
+    # The parent's settings say 0.5 too, so only the grandparent's tell.
+    assert indexed_generation(tmp_path, range(150), 0.5, second, name="renamed")[2] == grown
+
+    lowered, _, fewer = indexed_generation(tmp_path, range(150), 0.04, second)
+    assert fewer < grown
+    assert indexed_generation(tmp_path, range(150), 0.1, lowered)[2] == fewer
+
+
+def test_the_one_document_that_must_be_held_out_is_never_one_that_the_parent_trained_on(tmp_path, caplog):
+    parent, seen, held = indexed_generation(tmp_path, range(5), 0.001)
+    assert indexed_generation(tmp_path, range(5), 0.001, parent)[2] == held
+    grown = indexed_generation(tmp_path, range(7), 0.001, parent)[2]
+    assert (len(grown), grown & seen) == (1, set())
+    assert indexed_generation(tmp_path, seen, 0.001, parent)[2] == set()
+    assert 'Source "old" has no held-out document' in caplog.text

@@ -3,22 +3,26 @@
 import json
 import os
 import stat
+from typing import get_args
 
 import pytest
 import torch
 import transformers
 from safetensors import safe_open
 
+from lakemill.config.training import Model
 from lakemill.errors import UsageError
 from lakemill.storage import locate
-from lakemill_training import stage
-from lakemill_training.huggingface import export
-from lakemill_training.huggingface.config import from_config, to_config
-from lakemill_training.huggingface.origin import Origin
-from lakemill_training.huggingface.weights import PretrainedWeights
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.architecture import Architecture
+from lakemill_training.models.families import FAMILIES
+from lakemill_training.models.huggingface import export
+from lakemill_training.models.huggingface.config import from_config, to_config
+from lakemill_training.models.huggingface.origin import Origin
+from lakemill_training.models.huggingface.weights import PretrainedWeights
 from lakemill_training.parallel.mesh import Mesh
-from lakemill_training.trainer import Trainer
 from support import dense, layouts, training_stage
+from support.training_stage import stage
 
 IDS = torch.from_numpy(dense.batch(dense.tiny("llama"), layouts.settings(), 0))
 LLAMA3 = {
@@ -147,3 +151,8 @@ def test_a_folder_is_known_by_its_content_and_not_by_its_path(tmp_path):
         file.seek(-4, os.SEEK_END)
         file.write(b"1234")
     assert identity("./moved") != before
+
+
+def test_every_family_that_a_config_can_name_has_its_file():
+    for record in (Model, Architecture):
+        assert set(get_args(record.model_fields["family"].annotation)) == set(FAMILIES)

@@ -11,9 +11,15 @@ from pydantic import ValidationError
 
 from lakemill.config.training import Parallel, Train
 from lakemill.errors import UsageError
-from lakemill_training import stage
 from lakemill_training.launch.devices import uses_gpus
-from lakemill_training.layout import Seat, embedding_groups, rank_groups, seats, stage_layers
+from lakemill_training.parallel.layout import (
+    RankCoordinates,
+    embedding_groups,
+    rank_coordinates,
+    rank_groups,
+    stage_layers,
+)
+from lakemill_training.stages import preflight
 from support.training_stage import configure
 
 
@@ -34,8 +40,8 @@ def test_the_embedding_group_joins_the_ends_of_each_pipeline():
 
 
 def test_a_tensor_group_shares_a_node():
-    places = seats(Parallel(tensor=4, data=2, pipeline=2), ranks_per_node=8)
-    assert places[13] == Seat(rank=13, node=1, gpu=5, pipeline=1, data=1, context=0, tensor=1)
+    places = rank_coordinates(Parallel(tensor=4, data=2, pipeline=2), ranks_per_node=8)
+    assert places[13] == RankCoordinates(rank=13, node=1, gpu=5, pipeline=1, data=1, context=0, tensor=1)
     assert [place.node for place in places] == [place.pipeline for place in places]
 
 
@@ -72,14 +78,14 @@ def test_stages_take_every_layer_once_and_the_last_never_takes_more(stages, extr
 )
 def test_what_cannot_work_is_refused_with_the_nearest_values_that_do(tmp_path, sections, message):
     with pytest.raises(UsageError) as error:
-        stage.check(configure(tmp_path, **sections))
+        preflight.check(configure(tmp_path, **sections))
     assert message in str(error.value)
 
 
 @given(st.sampled_from(["llama", "gpt2"]), st.integers(1, 24), st.integers(1, 40))
 def test_the_default_ffn_never_stands_in_the_way_of_a_tensor_size_that_divides_the_heads(family, heads, pairs):
     model = {"family": family, "heads": heads, "hidden": 2 * pairs * heads}
-    stage.check(configure(Path(), model=model, train={"seq_len": 32}, parallel={"tensor": heads}))
+    preflight.check(configure(Path(), model=model, train={"seq_len": 32}, parallel={"tensor": heads}))
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lakemill.config.training import Train
-from lakemill_training import meter, tiling
-from lakemill_training.boxes import Box
-from lakemill_training.model.initialization import RandomWeights
+from lakemill_training.engine import meter
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.initialization import RandomWeights
+from lakemill_training.optim.schedule import learning_rate
+from lakemill_training.parallel import tiling
+from lakemill_training.parallel.boxes import Box
 from lakemill_training.parallel.mesh import Mesh
 from lakemill_training.parallel.randomness import RandomTracker, sample_keys
-from lakemill_training.trainer import Trainer, learning_rate
 from support import dense, layouts
 
 

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from lakemill.artifacts import Champion, Tokenized, Trained
 from lakemill.errors import UsageError
 from lakemill.indexed.plan import DataPlan
 from lakemill.indexed.samples import Samples
 from lakemill.storage import locate
-from lakemill_training import stage
+from lakemill.storage.artifacts import Champion, Tokenized, Trained
+from lakemill_training.stages.running import PLAN
 from support import training_stage
+from support.training_stage import stage
 
 TRAIN = {"steps": 40, "checkpoint_every": 20, "reader": "cached"}
 
@@ -58,7 +59,7 @@ def their_loss(export, tokens):
 
 
 def stored_plan(context):
-    return DataPlan.model_validate((context.work / stage.PLAN).read_json())
+    return DataPlan.model_validate((context.work / PLAN).read_json())
 
 
 def test_the_model_learns_and_transformers_finds_the_validation_loss_that_we_report(first):

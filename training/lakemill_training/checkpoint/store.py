@@ -15,38 +15,24 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
-from lakemill.artifacts import Checkpoint, Record
 from lakemill.errors import LakemillError, UsageError
-from lakemill.hashing import digest, file_digest
 from lakemill.storage import Location
-from lakemill_training.boxes import Box
+from lakemill.storage.artifacts import Checkpoint
+from lakemill.storage.hashing import digest, file_digest
+from lakemill_training.checkpoint.manifest import LATEST, MANIFEST, METRICS, CheckpointManifest, StoredFile
+from lakemill_training.parallel.boxes import Box
 
 log = logging.getLogger(__name__)
 
-METRICS = "metrics.jsonl"
-_MANIFEST = "manifest.json"
 
-
-class Damaged(LakemillError):
+class DamagedCheckpoint(LakemillError):
     """A checkpoint is not what was written."""
-
-
-class StoredFile(Record):
-    name: str
-    digest: str
-    boxes: dict[str, Box]
-
-
-class Manifest(Record):
-    step: int
-    data_id: str  # DataPlan.content_id
-    files: list[StoredFile]
 
 
 class SavedState:
     """One checkpoint. A file is verified before anything is read from it."""
 
-    def __init__(self, folder: Location, manifest: Manifest) -> None:
+    def __init__(self, folder: Location, manifest: CheckpointManifest) -> None:
         self._folder, self._files = folder, {file.name: file for file in manifest.files}
         self._verified: dict[str, Path] = {}
         self._opened: dict[str, Any] = {}
@@ -60,9 +46,9 @@ class SavedState:
             try:
                 path = (self._folder / name).fetch()
             except FileNotFoundError:
-                raise Damaged(f"{self._folder / name} is missing") from None
+                raise DamagedCheckpoint(f"{self._folder / name} is missing") from None
             if file_digest(path) != self._files[name].digest:
-                raise Damaged(f"{self._folder / name} does not match its checksum")
+                raise DamagedCheckpoint(f"{self._folder / name} does not match its checksum")
             self._verified[name] = path
         return self._verified[name]
 
@@ -90,6 +76,8 @@ class SavedState:
 
 
 class CheckpointStore:
+    """The checkpoints of one training run. It refuses any that was trained on other data than `data_id` names."""
+
     def __init__(self, root: Location, data_id: str) -> None:
         self.root, self._data_id = root, data_id
 
@@ -101,21 +89,21 @@ class CheckpointStore:
         return sorted(int(match[1]) for match in matches if match)
 
     def published(self) -> list[Checkpoint]:
-        steps = [step for step in self._steps() if (self.folder(step) / _MANIFEST).exists()]
+        steps = [step for step in self._steps() if (self.folder(step) / MANIFEST).exists()]
         return [Checkpoint(step=step, uri=self.folder(step).uri) for step in steps]
 
     def open(self, step: int) -> SavedState:
-        file = self.folder(step) / _MANIFEST
+        file = self.folder(step) / MANIFEST
         try:
             stored = file.read_json()
-            manifest = Manifest.model_validate(stored)
+            manifest = CheckpointManifest.model_validate(stored)
             whole = stored.pop("checksum") == digest(stored) and manifest.step == step
         except FileNotFoundError:
-            raise Damaged(f"{file} is missing, so it was never finished") from None
+            raise DamagedCheckpoint(f"{file} is missing, so it was never finished") from None
         except (ValueError, KeyError):
             whole = False
         if not whole:
-            raise Damaged(f"{file} does not match its checksum")
+            raise DamagedCheckpoint(f"{file} does not match its checksum")
         if manifest.data_id != self._data_id:
             raise UsageError(
                 f"The checkpoint {self.folder(step)} was trained on other data, or in another order, than this run "
@@ -124,14 +112,14 @@ class CheckpointStore:
         return SavedState(self.folder(step), manifest)
 
     def newest_verified(self) -> int | None:
-        """The step to resume from. None only if no checkpoint was ever published."""
+        """Find the newest intact checkpoint's step, to resume from. None only if none was ever published."""
         for step in reversed(self._steps()):
             try:
                 self.open(step).verify()
                 return step
-            except Damaged as damage:
+            except DamagedCheckpoint as damage:
                 log.warning("Cannot resume from the checkpoint of step %d: %s.", step, damage)
-        if self.published() or (self.root / "latest.json").exists():
+        if self.published() or (self.root / LATEST).exists():
             raise UsageError(
                 f"Every checkpoint in {self.root} is damaged or gone. "
                 "Restore one, or start again from step 0 with --force train."
@@ -139,10 +127,10 @@ class CheckpointStore:
         return None
 
     def publish(self, step: int, files: list[StoredFile]) -> None:
-        stored = Manifest(step=step, data_id=self._data_id, files=files).model_dump(mode="json")
-        (self.folder(step) / _MANIFEST).write_json(stored | {"checksum": digest(stored)})
-        (self.root / "latest.json").write_json({"step": step})
-        names = {_MANIFEST, *(file.name for file in files)}
+        stored = CheckpointManifest(step=step, data_id=self._data_id, files=files).model_dump(mode="json")
+        (self.folder(step) / MANIFEST).write_json(stored | {"checksum": digest(stored)})
+        (self.root / LATEST).write_json({"step": step})
+        names = {MANIFEST, *(file.name for file in files)}
         for name in {info.uri.rpartition("/")[2] for info in self.folder(step).walk()} - names:
             (self.folder(step) / name).delete()  # left by an attempt that was killed, or that had more ranks
 
@@ -151,5 +139,5 @@ class CheckpointStore:
         kept = [checkpoint.step for checkpoint in self.published() if checkpoint.step <= step][-keep:]
         for old in self._steps():
             if old < step and old not in kept:
-                (self.folder(old) / _MANIFEST).delete()
+                (self.folder(old) / MANIFEST).delete()
                 self.folder(old).delete()

@@ -4,16 +4,16 @@ import os
 from collections.abc import Callable
 
 from lakemill.errors import LakemillError
-from lakemill.hashing import digest, file_digest
-from lakemill.home import Home
 from lakemill.indexed.samples import StoredShard
 from lakemill.storage import Location
+from lakemill.storage.hashing import digest, file_digest
+from lakemill.storage.home import Home
 
 _WORTH_REMEMBERING = 32 << 20
 
 
 def remembered(home: Home, places: list[Location], compute: Callable[[], str]) -> str:
-    """What `compute` makes of the files at `places`. While they are untouched, it is not called again."""
+    """Cache what `compute` makes of the files at `places`, for as long as they are untouched."""
     # A copy can keep a file's size and modification time, but not its change time.
     files = [(info, place.is_local and os.stat(info.uri).st_ctime_ns) for place in places for info in place.walk()]
     if sum(info.size for info, _ in files) < _WORTH_REMEMBERING:
@@ -25,7 +25,7 @@ def remembered(home: Home, places: list[Location], compute: Callable[[], str]) -
 
 
 def shard_id(home: Home, prefix: str, check: Callable[[], None] = lambda: None) -> str:
-    """`check` runs before files that are not yet known are read."""
+    """Compute a shard's content id, or recall it. `check` runs first, whenever the files have to be read."""
     files = [home.locate(f"{prefix}.{suffix}") for suffix in ("bin", "idx")]
 
     def compute() -> str:

@@ -1,23 +1,26 @@
 """Sources that are already Megatron or fairseq shards. They skip curation, so they are checked and split here."""
 
 import hashlib
+import logging
 from dataclasses import dataclass
 
 import numpy as np
 
 from lakemill.errors import LakemillError, UsageError
-from lakemill.home import Home
 from lakemill.indexed import IndexedDataset
 from lakemill.indexed.samples import StoredShard
 from lakemill.progress import progress
 from lakemill.storage import Location
+from lakemill.storage.home import Home
 from lakemill_training.data.content import shard_id
+
+log = logging.getLogger(__name__)
 
 _DOCUMENTS_A_GROUP = 1000
 
 
 @dataclass(frozen=True)
-class Split:
+class HeldOutSplit:
     doc_ids: np.ndarray  # [documents], 16 bytes each
     train: np.ndarray  # document numbers
     held_out: np.ndarray
@@ -41,8 +44,16 @@ def _check(home: Home, source: str, prefix: str) -> None:
         )
 
 
-def split(shard: IndexedDataset, source: str, vocab: int, fraction: float) -> Split:
-    """Hold documents out by a hash of their tokens, so copies stay together and a growing shard keeps its split."""
+def draws_of(doc_ids: bytes | bytearray) -> np.ndarray:
+    """Turn each 16-byte id into a number from 0 to 1, which decides its side of the split."""
+    return np.frombuffer(doc_ids, ">u8")[::2] / 2.0**64
+
+
+def split(shard: IndexedDataset, source: str, vocab: int, fraction: float, highest_draw: float = 1.0) -> HeldOutSplit:
+    """Hold documents out by a hash of their tokens, so copies stay together and a growing shard keeps its split.
+
+    If no draw is below `fraction`, the lowest is held out, unless it is above `highest_draw`.
+    """
     starts, lengths = shard.documents
     ids = bytearray()
     with progress(f"Checking {source}", len(starts)) as report:
@@ -57,15 +68,23 @@ def split(shard: IndexedDataset, source: str, vocab: int, fraction: float) -> Sp
             ids += hashlib.sha256(tokens.data).digest()[:16]
             if number % _DOCUMENTS_A_GROUP == 0:
                 report(number)
-    draws = np.frombuffer(ids, ">u8")[::2] / 2.0**64
+    draws = draws_of(ids)
     held = (draws < fraction) & (lengths > 0)
     if not held.any():
-        held = draws == draws[lengths > 0].min()
-    return Split(np.frombuffer(ids, "V16"), np.flatnonzero(~held), np.flatnonzero(held))
+        held = (draws == draws[lengths > 0].min()) & (draws <= highest_draw)
+    if not held.any():
+        log.warning(
+            'Source "%s" has no held-out document: those that it had are gone, and an earlier model may have trained '
+            "on any other. Add documents, or set retrain.mode to scratch for one run.",
+            source,
+        )
+    return HeldOutSplit(np.frombuffer(ids, "V16"), np.flatnonzero(~held), np.flatnonzero(held))
 
 
-def write_held_out(shard: IndexedDataset, source: str, parts: Split, tokenizer: Location, folder: Location) -> str:
-    """The held-out documents as text, in the Parquet form that evaluation reads. Returns the file's URI."""
+def write_held_out(
+    shard: IndexedDataset, source: str, parts: HeldOutSplit, tokenizer: Location, folder: Location
+) -> str:
+    """Write the held-out documents as text, in the Parquet form that evaluation reads. Returns the file's URI."""
     import pyarrow as pa
     import pyarrow.parquet as pq
     from tokenizers import Tokenizer

@@ -18,7 +18,7 @@ def _tokens(parts: Parts) -> dict[str, int]:
 
 
 def _streams(parts: Parts, weights: Weights, share: float, suffix: str) -> list[Stream]:
-    """A source without a weight has its share of the tokens as its weight."""
+    """Make one stream of each source. A source without a weight is weighted by its share of the tokens."""
     tokens = {source: count for source, count in sorted(_tokens(parts).items()) if count}
     raw = {source: weights.get(source) or count / sum(tokens.values()) for source, count in tokens.items()}
     return [
@@ -28,7 +28,10 @@ def _streams(parts: Parts, weights: Weights, share: float, suffix: str) -> list[
 
 
 def mix(new: Parts, old: Parts, weights: Weights, replay: float, train: Train, validation: list[Part]) -> DataPlan:
-    """`old` holds the documents that a parent model has had, and is empty for a model without one."""
+    """Plan a run that draws the share `replay` of its samples from `old` documents, and the rest from `new` ones.
+
+    `old` holds the documents that a parent model has had, and is empty for a model without one.
+    """
     _check({source: [*new.get(source, []), *old.get(source, [])] for source in weights}, weights, train.seq_len)
     if not any(_tokens(new).values()):
         replay = 1.0

@@ -7,18 +7,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lakemill.artifacts import Shard, Tokenized
-from lakemill.errors import LakemillError
 from lakemill.indexed import IndexedDataset
+from lakemill.indexed.doc_ids import ids_file, read_doc_ids
 from lakemill.indexed.plan import DataPlan, Part
-from lakemill.stage import StageContext
+from lakemill.pipeline.stage import StageContext
+from lakemill.storage.artifacts import Shard, Tokenized
 from lakemill_training.data import external
 from lakemill_training.data.content import open_verified
+from lakemill_training.data.inherited import hold_out_limits
 from lakemill_training.data.mixture import mix
 
 
 def make_plan(context: StageContext, data: Tokenized, indexed: Mapping[str, str]) -> tuple[DataPlan, list[str]]:
-    """`indexed` has the content id of each such source. Also returns the files of their held-out text."""
+    """Make the run's data plan, given each `indexed` source's content id. Also returns their held-out files."""
     config, home = context.config, context.home
     new: dict[str, list[Part]] = defaultdict(list)
     old: dict[str, list[Part]] = defaultdict(list)
@@ -40,7 +41,8 @@ def make_plan(context: StageContext, data: Tokenized, indexed: Mapping[str, str]
         if source.indexed:
             content_id = indexed[source.name]
             opened = open_verified(home, source.indexed, content_id, "Start a new run.")
-            parts = external.split(opened, source.name, data.vocab_size, config.curate.validation_fraction)
+            limits = hold_out_limits(home, context.parent, source.name, content_id)
+            parts = external.split(opened, source.name, data.vocab_size, limits.fraction, limits.highest_draw)
             # Such a source has no record of its documents, so it is new or old as a whole.
             had = context.parent is not None and source.name in context.parent.recipe.get("weights", {})
             (old if had else new)[source.name] += _parts(context, opened, content_id, parts.train)
@@ -54,7 +56,7 @@ def make_plan(context: StageContext, data: Tokenized, indexed: Mapping[str, str]
 
 
 def _parts(context: StageContext, shard: IndexedDataset, content_id: str, chosen: np.ndarray) -> list[Part]:
-    """The chosen documents as one part, or as none if they hold no tokens."""
+    """Return the chosen documents as one part, or as none if they hold no tokens."""
     lengths = shard.documents[1]
     part = Part(prefix=shard.prefix, content_id=content_id, tokens=int(lengths[chosen].sum()))
     if not part.tokens:
@@ -70,20 +72,11 @@ def _parts(context: StageContext, shard: IndexedDataset, content_id: str, chosen
 
 
 def _doc_ids(context: StageContext, shard: Shard) -> np.ndarray:
-    try:
-        raw = context.home.locate(f"{shard.prefix}.ids").read_bytes()
-    except FileNotFoundError:
-        raw = b""
-    if len(raw) != 16 * shard.documents:
-        raise LakemillError(
-            f"{shard.prefix}.ids is missing or cut short, so new documents cannot be told from old ones. "
-            "Restore it, or set retrain.mode to scratch."
-        )
-    return np.frombuffer(raw, "S16")
+    return read_doc_ids(ids_file(context.home, shard.prefix), shard.documents)
 
 
 def _parent_documents(context: StageContext) -> np.ndarray | None:
-    """The sorted ids of the documents that the parent was given, if there are any."""
+    """Return the sorted ids of the documents that the parent was given, if there are any."""
     shards = context.parent.data.shards if context.parent else []
     ids = [_doc_ids(context, shard) for shard in shards if shard.split == "train" and shard.documents]
     return np.sort(np.concatenate(ids)) if ids else None

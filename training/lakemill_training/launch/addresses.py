@@ -14,7 +14,9 @@ from lakemill_training.launch.scheduled import MAIN_VARIABLE
 
 
 @dataclass(frozen=True)
-class Place:
+class NodeAddresses:
+    """A node's index, node 0's address, and the address and interface by which this node reaches node 0."""
+
     index: int
     main: str
     address: str
@@ -28,19 +30,19 @@ def node_index() -> int:
     raise UsageError("This program runs in a pod of an Indexed Job, or on a node of an AWS Batch job.")
 
 
-def find_place(index: int, seconds: float) -> Place:
-    """Node 0 has no name until it is scheduled, which may take `seconds`."""
+def find_addresses(index: int, seconds: float) -> NodeAddresses:
+    """Find node 0 and this node's route to it, waiting up to `seconds` for node 0 to be scheduled."""
     # Batch tells every node the main node's address, but for the main node itself.
     main = os.environ.get(MAIN_VARIABLE) or os.environ.get("AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS")
     family, main = _resolve(main, seconds) if main else (socket.AF_INET, private_address(_interfaces()))
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((main, RENDEZVOUS_PORT))  # chooses a route, and sends nothing
         address = probe.getsockname()[0]
-    return Place(index, main, address, _interfaces()[address])
+    return NodeAddresses(index, main, address, _interfaces()[address])
 
 
 def private_address(interfaces: dict[str, str]) -> str:
-    """An ECS task also has a link-local interface, ecs-eth0, which no other node reaches."""
+    """Choose an address that other nodes can reach, which that of an ECS task's link-local ecs-eth0 is not."""
     for text in interfaces:
         address = ipaddress.ip_address(text)
         if address.version == 4 and not (address.is_loopback or address.is_link_local):

@@ -10,7 +10,10 @@ from lakemill.orchestration.placement import RENDEZVOUS_PORT
 
 
 def _host_store(address: str) -> TCPStore:
-    """Left to itself, torch would listen on every interface. torchrun shares a store that is already on its port."""
+    """Host the rendezvous store on one address.
+
+    Left to itself, torch would listen on every interface. torchrun shares a store that is already on its port.
+    """
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     descriptor = socket.create_server((address, RENDEZVOUS_PORT), family=family).detach()
     return TCPStore(

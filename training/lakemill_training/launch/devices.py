@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from lakemill.config.training import Train
 from lakemill.errors import UsageError
-from lakemill_training.job import Job, Sink
-from lakemill_training.layout import seats
+from lakemill_training.engine.job import Job, JobListener
 from lakemill_training.parallel.collectives import all_reduce_
+from lakemill_training.parallel.layout import rank_coordinates
 from lakemill_training.parallel.mesh import Mesh
 
 
@@ -23,12 +23,12 @@ def uses_gpus(train: Train, ranks_here: int, gpus: int) -> bool:
     return train.device != "cpu" and gpus >= ranks_here
 
 
-def join(job: Job, meet: str, sink: Sink) -> tuple[Mesh, torch.dtype]:
-    """Reads torchrun's environment. Returns the mesh, and the dtype to compute in."""
+def join(job: Job, meet: str, listener: JobListener) -> tuple[Mesh, torch.dtype]:
+    """Join the other ranks, as torchrun's environment says. Returns the mesh, and the dtype to compute in."""
     rank, world, here = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     gpus = torch.cuda.device_count()
     cuda = uses_gpus(job.train, here, gpus)
-    device = torch.device("cuda", seats(job.parallel, here)[rank].gpu) if cuda else torch.device("cpu")
+    device = torch.device("cuda", rank_coordinates(job.parallel, here)[rank].gpu) if cuda else torch.device("cpu")
     if cuda:
         torch.cuda.set_device(device)
     if world > 1:
@@ -40,7 +40,7 @@ def join(job: Job, meet: str, sink: Sink) -> tuple[Mesh, torch.dtype]:
     if rank == 0:
         where = torch.cuda.get_device_name(device) if cuda else "CPU"
         why = f", since there are only {gpus} GPU(s)" if gpus and not cuda and job.train.device == "auto" else ""
-        sink.note(f"Training in {precision} with {world} rank{'s' * (world > 1)} on {where}{why}.")
+        listener.note(f"Training in {precision} with {world} rank{'s' * (world > 1)} on {where}{why}.")
     mesh = Mesh.build(job.parallel, device).through_shared_memory()
     return mesh, torch.bfloat16 if precision == "bf16" else torch.float32
 

@@ -15,7 +15,10 @@ def _cores() -> int:
 
 
 def environment(ranks: int) -> dict[str, str]:
-    """For `ranks` ranks on this machine. The user's own settings win, except those that keep the ranks on loopback."""
+    """Build the environment for `ranks` ranks on this machine.
+
+    The user's own settings win, except those that keep the ranks on loopback.
+    """
     defaults = {
         "OMP_NUM_THREADS": str(max(1, _cores() // ranks)),
         # Threads that spin for longer slow a rank tenfold and more whenever another process takes one of its cores.

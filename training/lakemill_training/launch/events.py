@@ -11,7 +11,7 @@ _LONGEST_TEXT = 2000  # a pipe keeps lines of up to 4,096 bytes whole
 
 
 @dataclass(frozen=True)
-class Event:
+class RankEvent:
     kind: Literal["started", "note", "metrics", "checkpoint", "ended"]
     rank: int
     number: int = 0  # a process id, a step or an exit status, by kind
@@ -19,7 +19,7 @@ class Event:
     values: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, line: str) -> "Event | None":
+    def parse(cls, line: str) -> "RankEvent | None":
         _, mark, rest = line.partition(_MARK)
         try:
             return cls(**json.loads(rest)) if mark else None
@@ -28,26 +28,26 @@ class Event:
 
 
 class Reporter:
-    """A rank's Sink."""
+    """The JobListener of a rank or a node: it prints each report as an event, for the launcher to read."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
 
-    def _send(self, event: Event) -> None:
+    def _send(self, event: RankEvent) -> None:
         with suppress(BrokenPipeError):  # the launcher is gone, and this rank is about to follow
             os.write(1, f"{_MARK}{json.dumps(asdict(event))}\n".encode())
 
     def started(self) -> None:
-        self._send(Event("started", self._rank, os.getpid()))
+        self._send(RankEvent("started", self._rank, os.getpid()))
 
     def note(self, text: str) -> None:
-        self._send(Event("note", self._rank, text=text))
+        self._send(RankEvent("note", self._rank, text=text))
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
-        self._send(Event("metrics", self._rank, step, values=values))
+        self._send(RankEvent("metrics", self._rank, step, values=values))
 
     def checkpoint(self, step: int, uri: str) -> None:
-        self._send(Event("checkpoint", self._rank, step, uri))
+        self._send(RankEvent("checkpoint", self._rank, step, uri))
 
     def ended(self, status: int, cause: str) -> None:
-        self._send(Event("ended", self._rank, status, cause[:_LONGEST_TEXT]))
+        self._send(RankEvent("ended", self._rank, status, cause[:_LONGEST_TEXT]))

@@ -15,7 +15,6 @@ from lakemill.orchestration.placement import RENDEZVOUS_PORT, node_size
 from lakemill.storage import Location
 from lakemill_training.launch.scheduled import MAIN_VARIABLE, Node, settings_id, work_id
 
-_JOBS = "batch/v1/jobs"
 _SETTINGS = "lakemill/settings"
 _INDEX = "batch.kubernetes.io/job-completion-index"
 
@@ -76,7 +75,7 @@ class IndexedJob:
         self._live: set[str] = set()  # those that may still print
 
     def find(self) -> Literal["absent", "usable", "stale"]:
-        job = self._api.get(_JOBS, self._job)
+        job = self._api.get("Job", self._job)
         if job is None:
             return "absent"
         metadata, status = job["metadata"], job["status"]
@@ -101,15 +100,15 @@ class IndexedJob:
                 self._api.create(_owned_by(job, "Secret", stringData={TOKEN_VARIABLE: token}, immutable=True))
 
     def remove(self) -> None:
-        self._api.delete(_JOBS, self._job)
+        self._api.delete("Job", self._job)
 
     def nodes(self) -> list[Node]:
-        job, indices = self._api.get(_JOBS, self._job), range(self._config.cluster.nodes)
+        job, indices = self._api.get("Job", self._job), range(self._config.cluster.nodes)
         if job is None:
             self._live = set()
             return [Node(index, "failed", "the Job was deleted") for index in indices]
         uid = job["metadata"]["uid"]
-        found = self._api.select("v1/pods", labelSelector=f"batch.kubernetes.io/controller-uid={uid}")
+        found = self._api.select("Pod", labels=f"batch.kubernetes.io/controller-uid={uid}")
         by_index = {int(pod["metadata"]["annotations"][_INDEX]): pod for pod in found}
         nodes = {index: _node(index, pod) for index, pod in by_index.items()}
         self._live = {by_index[index]["metadata"]["name"] for index in nodes if nodes[index].state == "running"}
@@ -129,7 +128,7 @@ class IndexedJob:
 
     def _last_warning(self, uid: str) -> str:
         """Why the Job's controller cannot make a pod: a quota, an admission policy or a missing account."""
-        events = self._api.select("v1/events", fieldSelector=f"involvedObject.uid={uid},type=Warning")
+        events = self._api.select("Event", fields=f"involvedObject.uid={uid},type=Warning")
         return events[-1]["message"] if events else ""
 
     def read(self) -> list[tuple[int, str]]:

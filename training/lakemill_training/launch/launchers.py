@@ -5,10 +5,10 @@ from typing import Protocol
 from lakemill import extras
 from lakemill.config import Config
 from lakemill.orchestration.placement import launcher_problems, refuse
-from lakemill.stage import StageContext
-from lakemill_training.job import Job, Sink
+from lakemill.pipeline.stage import StageContext
+from lakemill_training.engine.job import Job, JobListener
 from lakemill_training.launch import local
-from lakemill_training.launch.batch import BatchJob
+from lakemill_training.launch.aws_batch import BatchJob
 from lakemill_training.launch.kubernetes import IndexedJob
 from lakemill_training.launch.remote import RemoteLauncher
 
@@ -17,7 +17,7 @@ class Launcher(Protocol):
     def reattach(self) -> bool:
         """Whether an earlier attempt's ranks are still at this work. If not, none is left that could write to it."""
 
-    def launch(self, job: Job, sink: Sink) -> None:
+    def launch(self, job: Job, listener: JobListener) -> None:
         """Start the ranks, or follow those that were reattached. Returns when the last checkpoint is published.
 
         SIGTERM or SIGINT makes the ranks save, and raises Interrupted. A failure is raised with its first cause.
@@ -28,8 +28,8 @@ class LocalLauncher:
     def reattach(self) -> bool:
         return False  # local ranks die with their launcher
 
-    def launch(self, job: Job, sink: Sink) -> None:
-        local.launch(job, sink)
+    def launch(self, job: Job, listener: JobListener) -> None:
+        local.launch(job, listener)
 
 
 def check_launcher(config: Config) -> None:

@@ -19,9 +19,9 @@ from typing import IO
 import psutil
 
 from lakemill.errors import Interrupted, LakemillError, UsageError
-from lakemill_training.job import Job, Sink
+from lakemill_training.engine.job import Job, JobListener
 from lakemill_training.launch.environment import environment
-from lakemill_training.launch.events import Event
+from lakemill_training.launch.events import RankEvent
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +31,15 @@ _EXIT_SECONDS = 10
 Echo = Callable[[str], None]
 
 
-def launch(job: Job, sink: Sink) -> None:
-    """Returns when the last checkpoint is published. SIGTERM or SIGINT makes the ranks save; a second ends them."""
+def launch(job: Job, listener: JobListener) -> None:
+    """Run the ranks until the last checkpoint is published. SIGTERM or SIGINT makes them save; a second ends them."""
     with tempfile.TemporaryDirectory(prefix="lakemill-ranks-") as scratch:
         Path(scratch, "job.json").write_text(job.model_dump_json(by_alias=True))
         count = job.parallel.ranks
-        supervise(_command(count, scratch), environment(count), count, sink, partial(log.debug, "ranks: %s"))
+        supervise(_command(count, scratch), environment(count), count, listener, partial(log.debug, "ranks: %s"))
 
 
-def supervise(command: list[str], variables: dict[str, str], count: int, sink: Sink, echo: Echo) -> None:
+def supervise(command: list[str], variables: dict[str, str], count: int, listener: JobListener, echo: Echo) -> None:
     """Run a torchrun command of `count` ranks to its end. `echo` gets each line that is not an event."""
     process = subprocess.Popen(
         command,
@@ -50,7 +50,7 @@ def supervise(command: list[str], variables: dict[str, str], count: int, sink: S
         bufsize=0,
         start_new_session=True,  # a signal to our process group must not cut a save short
     )
-    ranks = _Ranks(process, count, sink, echo)
+    ranks = _Ranks(process, count, listener, echo)
     try:
         with on_signals(ranks.ask_to_stop):
             ranks.follow()
@@ -62,7 +62,7 @@ def supervise(command: list[str], variables: dict[str, str], count: int, sink: S
 def _command(ranks: int, scratch: str) -> list[str]:
     # The ranks meet through files, because torch's TCP store listens on every interface whatever address it is given.
     return [
-        *(sys.executable, "-P", "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={ranks}"),
+        *(sys.executable, "-P", "-m", "lakemill_training.launch.torchrun", "--nnodes=1", f"--nproc-per-node={ranks}"),
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={scratch}/agent"),
         *("--local-addr=127.0.0.1", f"--log-dir={scratch}/logs", "--max-restarts=0", "--no-python"),
         *(sys.executable, "-P", "-m", "lakemill_training.launch.rank"),
@@ -91,16 +91,16 @@ def _is_alive(pid: int) -> bool:
 class _Ranks:
     """Follows the ranks' output, and works out how they ended."""
 
-    def __init__(self, torchrun: subprocess.Popen[bytes], count: int, sink: Sink, echo: Echo) -> None:
+    def __init__(self, torchrun: subprocess.Popen[bytes], count: int, listener: JobListener, echo: Echo) -> None:
         assert torchrun.stdin and torchrun.stdout
         self._echo = echo
-        self._torchrun, self._lifeline, self._count, self._sink = torchrun, torchrun.stdin, count, sink
+        self._torchrun, self._lifeline, self._count, self._listener = torchrun, torchrun.stdin, count, listener
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, args=(torchrun.stdout,), daemon=True)
         self._reader.start()
         self._output: deque[str] = deque(maxlen=1000)
         self._pids: dict[int, int] = {}
-        self._endings: dict[int, Event] = {}  # in the order of their arrival
+        self._endings: dict[int, RankEvent] = {}  # in the order of their arrival
         self._vanished: list[int] = []
         self._stops: list[float] = []
 
@@ -116,7 +116,7 @@ class _Ranks:
 
     @property
     def _abandoned(self) -> bool:
-        """A supervisor may signal a process and its group together, which is one request."""
+        """Whether to stop without saving. Signals within a second count as one, as a supervisor may send two."""
         nothing_to_save = not self._pids
         return bool(self._stops) and (nothing_to_save or self._stops[-1] - self._stops[0] > 1)
 
@@ -124,7 +124,7 @@ class _Ranks:
         return [rank for rank, pid in self._pids.items() if rank not in self._endings and not _is_alive(pid)]
 
     def follow(self) -> None:
-        """Until every rank has ended, or one has failed."""
+        """Relay the ranks' output until every rank has ended, or one has failed."""
         announced = False
         while len(self._endings) < self._count and not self._abandoned:
             if self._stops and not announced:
@@ -135,7 +135,7 @@ class _Ranks:
             if failed or self._dead() or self._torchrun.poll() is not None:
                 self._drain(_GRACE_SECONDS)
                 dead = self._dead()
-                self._drain(0.1)  # their last words may still have been on the way
+                self._drain(0.1)  # their last lines may still have been on the way
                 self._vanished = [rank for rank in dead if rank not in self._endings]
                 return
 
@@ -146,7 +146,7 @@ class _Ranks:
                 self._take(self._lines.get(timeout=max(0, deadline - time.monotonic())))
 
     def _take(self, line: str) -> None:
-        event = Event.parse(line)
+        event = RankEvent.parse(line)
         if event is None:
             self._echo(line)
             self._output.append(line)
@@ -155,14 +155,14 @@ class _Ranks:
         elif event.kind == "ended":
             self._endings[event.rank] = event
         elif event.kind == "metrics":
-            self._sink.metrics(event.number, event.values)
+            self._listener.metrics(event.number, event.values)
         elif event.kind == "checkpoint":
-            self._sink.checkpoint(event.number, event.text)
+            self._listener.checkpoint(event.number, event.text)
         else:
-            self._sink.note(event.text)
+            self._listener.note(event.text)
 
     def end(self) -> None:
-        """Leave no process behind."""
+        """End torchrun and every rank that still runs."""
         self._lifeline.close()
         if len(self._endings) < self._count:
             with suppress(subprocess.TimeoutExpired):  # torchrun says which signal ended a rank

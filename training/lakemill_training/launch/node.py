@@ -1,4 +1,4 @@
-"""The program that each node of a cluster job runs: it stages the shards, runs its ranks and reports how they ended."""
+"""The program that each node of a cluster job runs: it fetches the shards, runs its ranks and says how they ended."""
 
 import argparse
 import os
@@ -7,24 +7,26 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lakemill import failures
 from lakemill.config.operations import S3
 from lakemill.config.serving import TOKEN_VARIABLE
 from lakemill.orchestration.placement import RENDEZVOUS_PORT
+from lakemill.pipeline import failures
 from lakemill.storage import locate
-from lakemill_training.job import Job
+from lakemill_training.engine.job import Job
 from lakemill_training.launch import local
-from lakemill_training.launch.addresses import Place, find_place, node_index
+from lakemill_training.launch.addresses import NodeAddresses, find_addresses, node_index
 from lakemill_training.launch.environment import environment
 from lakemill_training.launch.events import Reporter
-from lakemill_training.launch.staging import stage_inputs
+from lakemill_training.launch.prefetch import prefetch_inputs
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", help="the URI of a Job, as JSON")
     parser.add_argument("--nodes", type=int, required=True)
-    parser.add_argument("--meet-seconds", type=int, required=True, help="to wait for the others, once staged")
+    parser.add_argument(
+        "--meet-seconds", type=int, required=True, help="to wait for the others, once the shards are fetched"
+    )
     parser.add_argument("--s3-endpoint-url")
     parser.add_argument("--s3-region")
     arguments = parser.parse_args()
@@ -47,26 +49,26 @@ def _train(job: Job, index: int, nodes: int, patience: int, reporter: Reporter) 
     if job.sync and not os.environ.get(TOKEN_VARIABLE):  # every node has the same variables, so all agree
         job = job.model_copy(update={"sync": None})
         reporter.note(f"Weight sync is off on node {index}: its secrets lack {TOKEN_VARIABLE}.")
-    reporter.note(f"Node {index} has staged and verified {stage_inputs(job) / 1e6:,.1f} MB of shards.")
-    place, ranks = find_place(index, patience), job.parallel.ranks // nodes
+    reporter.note(f"Node {index} has staged and verified {prefetch_inputs(job) / 1e6:,.1f} MB of shards.")
+    node, ranks = find_addresses(index, patience), job.parallel.ranks // nodes
     # NCCL would take the first interface that it finds, which need not lead to the other nodes.
-    ways = {name: os.environ.get(name, place.interface) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    ways = {name: os.environ.get(name, node.interface) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
     variables = environment(ranks) | ways | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "0"}
     with tempfile.TemporaryDirectory(prefix="lakemill-ranks-") as scratch:
         Path(scratch, "job.json").write_text(job.model_dump_json(by_alias=True))
-        command = _command(place, nodes, ranks, patience, scratch)
+        command = _command(node, nodes, ranks, patience, scratch)
         local.supervise(command, variables, ranks, reporter, echo=lambda line: print(line, flush=True))
 
 
-def _command(place: Place, nodes: int, ranks: int, patience: int, scratch: str) -> list[str]:
+def _command(node: NodeAddresses, nodes: int, ranks: int, patience: int, scratch: str) -> list[str]:
     return [
-        *(sys.executable, "-P", "-m", "lakemill_training.launch.agent", str(place.index), place.main),
-        *(f"--nnodes={nodes}", f"--node-rank={place.index}", f"--nproc-per-node={ranks}"),
+        *(sys.executable, "-P", "-m", "lakemill_training.launch.agent", str(node.index), node.main),
+        *(f"--nnodes={nodes}", f"--node-rank={node.index}", f"--nproc-per-node={ranks}"),
         *(
-            f"--master-addr={f'[{place.main}]' if ':' in place.main else place.main}",
+            f"--master-addr={f'[{node.main}]' if ':' in node.main else node.main}",
             f"--master-port={RENDEZVOUS_PORT}",
         ),
-        *(f"--rdzv-conf=timeout={patience}", f"--local-addr={place.address}"),
+        *(f"--rdzv-conf=timeout={patience}", f"--local-addr={node.address}"),
         *(f"--log-dir={scratch}/logs", "--max-restarts=0", "--no-python"),
         *(sys.executable, "-P", "-m", "lakemill_training.launch.rank", f"{scratch}/job.json", "--lifeline"),
     ]

@@ -10,10 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from lakemill.errors import Interrupted, LakemillError
+from lakemill.startup import collect_less_often
 from lakemill_training.launch.events import Reporter
 
 
 def main() -> None:
+    collect_less_often()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", type=Path, help="a Job, as JSON")
     parser.add_argument("--meet", default="env://", help="the ranks' init_method")
@@ -42,7 +44,7 @@ def main() -> None:
 
 
 def _hold_lifeline(stop: threading.Event) -> None:
-    """Only the launcher holds the other end of standard input, so it ends when the launcher does, even by SIGKILL."""
+    """Stop on a byte from standard input, and exit at its end, which even a killed launcher causes."""
     while os.read(0, 1):
         stop.set()
     os._exit(1)
@@ -50,9 +52,9 @@ def _hold_lifeline(stop: threading.Event) -> None:
 
 def _train(job_file: Path, meet: str, reporter: Reporter, stop: threading.Event) -> None:
     # Imported only now, so that the lifeline is held during the seconds that torch takes.
-    from lakemill_training.job import Job
+    from lakemill_training.engine.job import Job
+    from lakemill_training.engine.loop import train
     from lakemill_training.launch.devices import join, leave
-    from lakemill_training.loop import train
 
     job = Job.model_validate_json(job_file.read_bytes())
     mesh, dtype = join(job, meet, reporter)

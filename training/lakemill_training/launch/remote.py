@@ -11,8 +11,8 @@ from lakemill.errors import Interrupted, LakemillError, UsageError
 from lakemill.orchestration.placement import SECONDS_TO_SAVE
 from lakemill.storage import Location
 from lakemill_training.checkpoint.store import CheckpointStore
-from lakemill_training.job import Job, Sink
-from lakemill_training.launch.events import Event
+from lakemill_training.engine.job import Job, JobListener
+from lakemill_training.launch.events import RankEvent
 from lakemill_training.launch.local import on_signals
 from lakemill_training.launch.scheduled import Node, ScheduledJob
 
@@ -29,6 +29,8 @@ _LOST_PEER = re.compile(
 
 
 class RemoteLauncher:
+    """Runs the ranks as a job of a cluster's scheduler."""
+
     def __init__(self, scheduled: ScheduledJob, config: Config, work: Location) -> None:
         self._scheduled, self._config, self._work = scheduled, config, work
         self._attached = False
@@ -45,9 +47,9 @@ class RemoteLauncher:
                 time.sleep(_POLL_SECONDS)
         return self._attached
 
-    def launch(self, job: Job, sink: Sink) -> None:
-        """If this process dies, or loses the scheduler, the job goes on and the next attempt reattaches."""
-        watch = _Watch(self._scheduled, sink, self._config.cluster.start_minutes)
+    def launch(self, job: Job, listener: JobListener) -> None:
+        """Submit the job and follow it. If this process dies or loses the scheduler, the next attempt reattaches."""
+        watch = _Watch(self._scheduled, listener, self._config.cluster.start_minutes)
         with on_signals(watch.ask_to_stop):
             if self._attached:
                 log.info("Reattached to %s.", self._scheduled.name)
@@ -64,8 +66,8 @@ class RemoteLauncher:
         store = CheckpointStore(job.locate(job.checkpoints), job.data.content_id)
         for values in map(json.loads, store.open(job.train.steps).metrics().splitlines()[job.resume or 0 :]):
             if (step := values.pop("step")) not in watch.steps:
-                sink.metrics(step, values)
-        sink.checkpoint(job.train.steps, store.folder(job.train.steps).uri)
+                listener.metrics(step, values)
+        listener.checkpoint(job.train.steps, store.folder(job.train.steps).uri)
 
     def _submit(self, job: Job) -> None:
         file, s3, nodes = self._work / "job.json", self._config.s3, self._config.cluster.nodes
@@ -78,14 +80,16 @@ class RemoteLauncher:
 
 
 class _Watch:
-    def __init__(self, scheduled: ScheduledJob, sink: Sink, start_minutes: float) -> None:
-        self._scheduled, self._sink, self._start_minutes = scheduled, sink, start_minutes
+    """Polls a scheduled job, relays its nodes' output, and works out how it ended."""
+
+    def __init__(self, scheduled: ScheduledJob, listener: JobListener, start_minutes: float) -> None:
+        self._scheduled, self._listener, self._start_minutes = scheduled, listener, start_minutes
         self._began = self._heard = time.monotonic()
         self._ended_at: float | None = None
         self._stops: list[float] = []
         self._removed = False
         self._nodes: dict[int, Node] = {}
-        self._endings: dict[int, Event] = {}  # by node
+        self._endings: dict[int, RankEvent] = {}  # by node
         self._reasons: set[str] = set()
         self.steps: set[int] = set()
 
@@ -130,26 +134,26 @@ class _Watch:
         self._nodes[node.index] = node
         if node.state == "waiting" and node.reason:
             self._say(node.reason)
-        for event in map(Event.parse, node.last_words.splitlines()):
+        for event in map(RankEvent.parse, node.output_tail.splitlines()):
             if event and event.kind == "ended":
                 self._endings.setdefault(node.index, event)
 
     def _take(self, index: int, line: str) -> None:
-        event = Event.parse(line)
+        event = RankEvent.parse(line)
         if event is None:
             log.info("node %d: %s", index, line)
         elif event.kind == "ended":
             self._endings[index] = event
         elif event.kind == "metrics" and event.number not in self.steps:
             self.steps.add(event.number)
-            self._sink.metrics(event.number, event.values)
+            self._listener.metrics(event.number, event.values)
         elif event.kind == "checkpoint":
-            self._sink.checkpoint(event.number, event.text)
+            self._listener.checkpoint(event.number, event.text)
         elif event.kind == "note":
-            self._sink.note(event.text)
+            self._listener.note(event.text)
 
     def _has_succeeded(self) -> bool:
-        """Node 0 publishes the last checkpoint, once every other node has written its part."""
+        """Whether node 0 has succeeded: it publishes the last checkpoint, once the others have written theirs."""
         if 0 in self._endings:
             return self._endings[0].number == 0
         return self._nodes.get(0, Node(0, "waiting")).state == "succeeded"
@@ -182,7 +186,7 @@ class _Watch:
             return Interrupted(f"{name} was stopped. Run it again to go on from its last checkpoint.")
         if silent and not own:
             node = silent[0]
-            output = [line for line in node.last_words.splitlines() if line.strip() and not Event.parse(line)]
+            output = [line for line in node.output_tail.splitlines() if line.strip() and not RankEvent.parse(line)]
             said = "".join(f"\n  {line}" for line in output[-10:])
             return LakemillError(f"Node {node.index} of {name} failed: {node.reason}. Run again to resume.{said}")
         if failures:

@@ -4,18 +4,20 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from lakemill.config import Config
-from lakemill.hashing import digest
 from lakemill.storage import Location
+from lakemill.storage.hashing import digest
 
 MAIN_VARIABLE = "LAKEMILL_MAIN_NODE"  # the host name or address of node 0
 
 
 @dataclass(frozen=True)
 class Node:
+    """One machine of a cluster job, as its scheduler reports it."""
+
     index: int
     state: Literal["waiting", "running", "succeeded", "failed"]
     reason: str = ""  # why it waits or has failed, in the scheduler's words
-    last_words: str = ""  # the end of its output, if the scheduler keeps that beside its status
+    output_tail: str = ""  # the end of its output, if the scheduler keeps that beside its status
 
 
 class ScheduledJob(Protocol):
@@ -24,7 +26,7 @@ class ScheduledJob(Protocol):
     name: str
 
     def find(self) -> Literal["absent", "usable", "stale"]:
-        """A job is stale if it is ending or has ended, or was started with other settings."""
+        """Look for an earlier attempt's job. It is stale if it is ending or has ended, or has other settings."""
 
     def submit(self, command: list[str]) -> None:
         """Run the command once on each node."""
@@ -39,11 +41,11 @@ class ScheduledJob(Protocol):
 
 
 def work_id(work: Location) -> str:
-    """The work's folder is named by its fingerprint, and also tells two homes apart."""
+    """Name a piece of training work by its folder, which holds its fingerprint and also tells two homes apart."""
     return digest(work.uri)[:12]
 
 
 def settings_id(config: Config) -> str:
-    """What running nodes cannot take on without being started again."""
-    placement = config.kubernetes.plain(exclude={"context"})
-    return digest([config.train.plain(), config.parallel.plain(), config.cluster.plain(), placement])[:8]
+    """Hash the settings that running nodes cannot take on without being started again."""
+    placement = config.kubernetes.hashed(exclude={"context"})
+    return digest([config.train.hashed(), config.parallel.hashed(), config.cluster.hashed(), placement])[:8]

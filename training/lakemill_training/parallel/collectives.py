@@ -116,7 +116,10 @@ def reduce_from(partial: Tensor, group: Group, *, sequence: bool = False) -> Ten
 
 
 def split_heads(x: Tensor, group: Group) -> Tensor:
-    """Ulysses: [sequence / ranks, batch, heads, width] to [sequence, batch, heads / ranks, width]."""
+    """Trade a part of the sequence for a part of the heads, by the all-to-all of Ulysses.
+
+    [sequence / ranks, batch, heads, width] becomes [sequence, batch, heads / ranks, width].
+    """
     if group.size == 1:
         return x
     return _AllToAll.apply(x.unflatten(2, (group.size, -1)).movedim(2, 0), group).flatten(0, 1)

@@ -13,15 +13,18 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lakemill_training.boxes import Box
+from lakemill_training.parallel.boxes import Box
 from lakemill_training.parallel.collectives import reduce_from
 from lakemill_training.parallel.mesh import Group
 from lakemill_training.parallel.projection import project, project_back
 
 
 class SplitLayer(nn.Module):
-    """With `sequence`, tensors outside the layer are split along their first dimension, and a parameter that is not
-    split gets only this rank's part of its gradient."""
+    """A layer whose parameters are split among the ranks of a process group.
+
+    With `sequence`, tensors outside the layer are split along their first dimension, and a parameter that is not
+    split gets only this rank's part of its gradient.
+    """
 
     weight: nn.Parameter
 
@@ -50,7 +53,10 @@ class SplitLayer(nn.Module):
 
 
 class ColumnParallelLinear(SplitLayer):
-    """[..., d_in] to this rank's [..., d_out / world]. `weight` is [d_out / world, d_in]."""
+    """A linear layer whose outputs are split among the ranks.
+
+    It maps [..., d_in] to this rank's [..., d_out / world]. `weight` is [d_out / world, d_in].
+    """
 
     def __init__(
         self,
@@ -81,7 +87,10 @@ def project_together(x: Tensor, *layers: ColumnParallelLinear) -> tuple[Tensor, 
 
 
 class RowParallelLinear(SplitLayer):
-    """This rank's [..., d_in / world] to [..., d_out]. `weight` is [d_out, d_in / world], and `bias` is whole."""
+    """A linear layer whose inputs are split among the ranks, which sum their products.
+
+    It maps this rank's [..., d_in / world] to [..., d_out]. `weight` is [d_out, d_in / world], and `bias` is whole.
+    """
 
     def __init__(
         self,
@@ -159,7 +168,10 @@ class ParallelFFN(nn.Module):
 
 
 class VocabParallelEmbedding(SplitLayer):
-    """Ids [...] to [..., d_model]. Ranks hold runs of rows that differ by one at most, so there is no padding."""
+    """An embedding whose rows are split among the ranks.
+
+    It maps ids [...] to [..., d_model]. Ranks hold runs of rows that differ by one at most, so there is no padding.
+    """
 
     def __init__(
         self,
@@ -182,7 +194,7 @@ class VocabParallelEmbedding(SplitLayer):
         self.first = self.boxes["weight"].start[0]
 
     def partial(self, ids: Tensor) -> Tensor:
-        """The rows that this rank holds, and zeros for the other ids."""
+        """Look up the ids whose rows this rank holds, and give zeros for the others."""
         if self.group.size == 1:
             return F.embedding(ids, self.weight)
         rows = ids - self.first

@@ -16,7 +16,7 @@ from torch.autograd import Function
 
 from lakemill_training.parallel.collectives import all_gather, all_reduce_, start_reduce_scatter
 from lakemill_training.parallel.mesh import Group
-from lakemill_training.tiling import logit_rows
+from lakemill_training.parallel.tiling import logit_rows
 
 _LOG2_E = 1 / math.log(2)
 _LEAST_SHARE = 1e-20  # of the probability that one rank's ids hold, so that dividing by it cannot overflow
@@ -35,7 +35,10 @@ def exponentiate_(logits: Tensor, ids: int) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class OutputLoss:
-    """This rank holds the ids from `first`. With `sequence`, the input is this rank's part of the sequence."""
+    """The cross-entropy of an output layer whose vocabulary is split among the ranks of `group`.
+
+    This rank holds the ids from `first`. With `sequence`, the input is this rank's part of the sequence.
+    """
 
     vocab: int
     first: int

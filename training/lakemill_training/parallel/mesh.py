@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 
 from lakemill.config.training import Parallel
-from lakemill_training.layout import embedding_groups, rank_groups
+from lakemill_training.parallel.layout import embedding_groups, rank_groups
 from lakemill_training.parallel.shared_memory import SharedMemory
 
 
 @dataclass(frozen=True)
 class Group:
-    """A group of one needs no process group, so a single process runs the same code without any."""
+    """Ranks that communicate. A group of one needs no process group, so a single process runs the same code."""
 
     size: int = 1
     rank: int = 0
@@ -23,6 +23,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Mesh:
+    """A rank's device, and its group along each axis of the layout."""
+
     device: torch.device
     world: Group = Group()
     tensor: Group = Group()
@@ -34,7 +36,7 @@ class Mesh:
 
     @classmethod
     def build(cls, parallel: Parallel, device: torch.device) -> "Mesh":
-        """Every rank of the default group must call this."""
+        """Create the layout's process groups. Every rank of the default group must call this."""
         if parallel.ranks == 1:
             return cls(device)
         if dist.get_world_size() != parallel.ranks:
@@ -51,7 +53,7 @@ class Mesh:
         )
 
     def through_shared_memory(self) -> "Mesh":
-        """For tensor groups of CPU ranks that share a machine. Every rank must call this."""
+        """Give a tensor group of CPU ranks on one machine shared memory to talk through. Every rank must call this."""
         if self.device.type != "cpu" or self.tensor.size == 1:
             return self
         return replace(self, tensor=replace(self.tensor, memory=SharedMemory.open(self.tensor.handle)))

@@ -1,22 +1,21 @@
 """Running a step's micro-batches through the stages, on torch's GPipe and 1F1B schedules."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lakemill.config.training import Parallel, Train
-from lakemill_training.model.transformer import Transformer
 from lakemill_training.parallel.mesh import Mesh
 
 
 class OneStage:
     """Gradient accumulation: each micro-batch goes forward and backward before the next."""
 
-    def __init__(self, model: Transformer, train: Train) -> None:
+    def __init__(self, model: nn.Module, train: Train) -> None:
         self._model, self._micro_batch = model, train.micro_batch
         self._scale = 1 / (train.global_batch * train.seq_len)
 
     def run(self, inputs: Tensor, targets: Tensor, keys: Tensor) -> Tensor | None:
-        """Each sample's summed loss, on the last stage. In training mode, it also adds the mean loss's gradients."""
+        """Run all micro-batches, adding gradients in training mode. The last stage gets each sample's summed loss."""
         batches = zip(*(whole.split(self._micro_batch) for whole in (inputs, targets, keys)), strict=True)
         return torch.cat([self.learn(*batch) if self._model.training else self._model(*batch)[1] for batch in batches])
 
@@ -31,7 +30,11 @@ class OneStage:
 
 
 class Pipeline(OneStage):
-    def __init__(self, model: Transformer, train: Train, parallel: Parallel, mesh: Mesh, dtype: torch.dtype) -> None:
+    """This rank's stage of several. `width` is that of the activations that pass between stages."""
+
+    def __init__(
+        self, model: nn.Module, width: int, train: Train, parallel: Parallel, mesh: Mesh, dtype: torch.dtype
+    ) -> None:
         # Imported here because it takes over a second, which a run of one stage should not pay.
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
@@ -39,7 +42,7 @@ class Pipeline(OneStage):
         self._mesh = mesh
         batch, length = train.micro_batch, train.seq_len // parallel.context
         tokens = torch.empty(batch, length, dtype=torch.int64, device="meta")
-        hidden_shape = (length // (parallel.tensor if parallel.sequence else 1), batch, model.architecture.hidden)
+        hidden_shape = (length // (parallel.tensor if parallel.sequence else 1), batch, width)
         hidden = torch.empty(hidden_shape, dtype=dtype, device="meta", requires_grad=True)
         losses = torch.empty(batch, dtype=torch.promote_types(dtype, torch.float32), device="meta")
         stage = PipelineStage(

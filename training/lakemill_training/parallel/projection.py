@@ -19,7 +19,7 @@ from lakemill_training.parallel.collectives import (
     start_reduce_scatter,
 )
 from lakemill_training.parallel.mesh import Group
-from lakemill_training.tiling import gathered_rows
+from lakemill_training.parallel.tiling import gathered_rows
 
 
 def _joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -31,8 +31,9 @@ def _cut(tensor: Tensor, rows: int, dim: int) -> Sequence[Tensor]:
 
 
 class _Project(Function):
-    """Saves neither the joined weights nor a gathered input: the backward pass makes them again.
+    """The product of a column layer, with the collectives of its input and of that input's gradient.
 
+    Saves neither the joined weights nor a gathered input: the backward pass makes them again.
     Each collective of the backward pass runs behind a matrix product that does not need it.
     """
 

@@ -36,11 +36,11 @@ class RandomTracker:
     first_position: int  # of this rank's part of the sequence
 
     def after(self, sites: int) -> "RandomTracker":
-        """Numbers its sites from `sites`. The offset lies in a tensor, so that all blocks share one compiled graph."""
+        """Skip `sites` dropout sites. The offset lies in a tensor, so that all blocks share one compiled graph."""
         return replace(self, keys=self.keys + sites) if self.rate and self.keys is not None else self
 
     def dropout(self, x: Tensor, site: int) -> Tensor:
-        """`x` is [sequence, batch, channels], and `site` numbers the dropouts of the whole model."""
+        """Apply dropout to `x`, [sequence, batch, channels]. `site` numbers the dropouts of the whole model."""
         if not self.rate:
             return x
         assert self.keys is not None

@@ -21,7 +21,10 @@ SLOT_BYTES = 2 << 20  # a longer message takes several rounds
 
 
 class SharedMemory:
-    """Tensors must be contiguous. Sums are taken in the order of the ranks, so all ranks get the same bits."""
+    """The collectives of one group, over memory that all its ranks have mapped.
+
+    Tensors must be contiguous. Sums are taken in the order of the ranks, so all ranks get the same bits.
+    """
 
     def __init__(self, memory: mmap.mmap, handle: Any) -> None:
         self._handle, self._rank, self._size = handle, handle.rank(), handle.size()
@@ -29,7 +32,7 @@ class SharedMemory:
 
     @classmethod
     def open(cls, handle: Any) -> "SharedMemory | None":
-        """Every rank of the group calls this. None if they are on several machines, or there is no room."""
+        """Map the memory, on every rank of the group. None if they are on several machines, or there is no room."""
         names, size, memory = [f"lakemill-{uuid.uuid4().hex}"], 2 * handle.size() * SLOT_BYTES, None
         dist.broadcast_object_list(names, group=handle, group_src=0)
         path = FOLDER / names[0]
@@ -50,7 +53,7 @@ class SharedMemory:
         return cls(memory, handle) if memory is not None and not failures.item() else None
 
     def _exchange(self, message: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """For a message of [rows, n]: some of its columns, and every rank's values there, as [ranks, rows, columns]."""
+        """Share a [rows, n] message in rounds. Each yields its columns, and their values: [ranks, rows, columns]."""
         width = SLOT_BYTES // message.itemsize // len(message)
         for start in range(0, message.shape[1], width):
             columns = slice(start, start + width)

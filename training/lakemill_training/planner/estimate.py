@@ -1,12 +1,12 @@
-"""The same footprint as a trace gives, by arithmetic: rougher, but in microseconds and without torch."""
+"""Estimating a rank's memory and traffic by arithmetic: rougher than tracing, but instant and without torch."""
 
-from lakemill_training import tiling
+from lakemill_training.parallel import tiling
 from lakemill_training.planner.workload import Footprint, Workload
 
 _MASTER = 4  # bytes of a master weight, a moment or a gradient's sum
 
 
-class _Stage:
+class _RankSizes:
     """Sizes on one rank. Weights are counted in elements, and activations in bytes for one micro-batch."""
 
     def __init__(self, work: Workload, stage: int) -> None:
@@ -114,11 +114,11 @@ class _Stage:
 
 
 def estimate(work: Workload, stage: int) -> Footprint:
-    sizes = _Stage(work, stage)
+    sizes = _RankSizes(work, stage)
     parameters, gradients, optimizer = map(int, sizes.state())
     sent = {group: int(size) for group, size in sizes.sent().items() if size}
     return Footprint(stage, parameters, gradients, optimizer, int(sizes.activations()), sent)
 
 
 def estimated_peak(work: Workload) -> int:
-    return max(estimate(work, stage).peak for stage in work.telling_stages())
+    return max(estimate(work, stage).peak for stage in work.representative_stages())

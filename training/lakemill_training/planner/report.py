@@ -1,16 +1,25 @@
-"""What `lakemill plan` finds, as the JSON value that it prints. Sizes are in GiB."""
+"""What `lakemill plan` finds: the configured layout's needs, and the other layouts that fit."""
 
 import json
 import logging
 from dataclasses import asdict
-from typing import Any
 
 from lakemill.config import Config
 from lakemill.errors import UsageError
+from lakemill.providers.training import (
+    FittingLayout,
+    LayoutSettings,
+    LongestSequence,
+    MemoryPlan,
+    PipelineStagePlan,
+    RankMemory,
+    RankPlace,
+)
 from lakemill.storage import locate
-from lakemill_training.architecture import Architecture, design
-from lakemill_training.huggingface.origin import Origin
-from lakemill_training.layout import check_batch, check_model, seats
+from lakemill_training.engine.checks import check_batch, check_model
+from lakemill_training.models.architecture import Architecture, design
+from lakemill_training.models.huggingface.origin import Origin
+from lakemill_training.parallel.layout import rank_coordinates
 from lakemill_training.planner import search
 from lakemill_training.planner.estimate import estimated_peak
 from lakemill_training.planner.machine import Machine, find_machine
@@ -43,31 +52,30 @@ class _Traces:
         key = json.dumps([settings, work.train.seq_len, work.parallel.schedule])
         if key not in self._known:
             log.info("Tracing a step of %s tokens a sequence on fake tensors.", f"{work.train.seq_len:,}")
-            self._known[key] = [trace(work, stage) for stage in work.telling_stages()]
+            self._known[key] = [trace(work, stage) for stage in work.representative_stages()]
         return self._known[key]
 
     def peak(self, work: Workload) -> int:
         return max(footprint.peak for footprint in self.stages(work))
 
 
-def _settings(work: Workload) -> dict[str, Any]:
-    """The keys that the search chooses, as `--set` names them."""
+def _settings(work: Workload) -> LayoutSettings:
+    """Return the keys that the search chooses, as `--set` names them."""
     layout = {f"parallel.{key}": value for key, value in work.parallel.plain(exclude={"schedule"}).items()}
     return layout | {"train.micro_batch": work.train.micro_batch, "train.recompute": work.train.recompute}
 
 
-def _stage(work: Workload, footprint: Footprint) -> dict[str, Any]:
-    parts = ("parameters", "gradients", "optimizer", "activations", "peak")
-    return {
-        "stage": footprint.stage,
-        "layers": len(work.layers(footprint.stage)),
-        "memory_gib": {part: getattr(footprint, part) / GIB for part in parts},
-        "sent_gib_per_step": {group: size / GIB for group, size in footprint.sent.items()},
-    }
+def _stage(work: Workload, footprint: Footprint) -> PipelineStagePlan:
+    return PipelineStagePlan(
+        stage=footprint.stage,
+        layers=len(work.layers(footprint.stage)),
+        memory_gib=RankMemory(**{part: getattr(footprint, part) / GIB for part in RankMemory.model_fields}),
+        sent_gib_per_step={group: size / GIB for group, size in footprint.sent.items()},
+    )
 
 
-def _ranked(ranked: list[search.Option], machine: Machine, traces: _Traces) -> list[dict[str, Any]]:
-    """The first is traced, and gives way to the next if it does not fit after all."""
+def _ranked(ranked: list[search.Option], machine: Machine, traces: _Traces) -> list[FittingLayout]:
+    """List the fastest layouts that fit. The first is traced, and gives way to the next if it is too large."""
     fitting = search.fastest(ranked, machine.usable)
     refuted = 0
     while refuted < min(len(fitting), _TRIES) and traces.peak(fitting[refuted].work) > machine.usable:
@@ -77,13 +85,19 @@ def _ranked(ranked: list[search.Option], machine: Machine, traces: _Traces) -> l
     for option in listed:
         traced = option is listed[0] and refuted < _TRIES
         peak = traces.peak(option.work) if traced else option.peak
-        figures = {"peak_gib_per_rank": peak / GIB, "traced": traced, "relative_time": option.cost / listed[0].cost}
-        rows.append({"settings": _settings(option.work)} | figures)
+        rows.append(
+            FittingLayout(
+                settings=_settings(option.work),
+                peak_gib_per_rank=peak / GIB,
+                traced=traced,
+                relative_time=option.cost / listed[0].cost,
+            )
+        )
     return rows
 
 
-def _longest(candidates: list[Workload], machine: Machine, traces: _Traces) -> dict[str, Any] | None:
-    """The estimate proposes a length, and each trace corrects the next proposal. Only a traced length is given."""
+def _longest(candidates: list[Workload], machine: Machine, traces: _Traces) -> LongestSequence | None:
+    """Find the longest sequence that a trace shows to fit. Each trace corrects the estimate's next proposal."""
     limit, found = machine.usable, {}
     work = max(candidates, key=lambda each: search.longest(each, limit))
     for _ in range(_TRIES):
@@ -98,10 +112,10 @@ def _longest(candidates: list[Workload], machine: Machine, traces: _Traces) -> d
         limit = 0.99 * estimated_peak(work) / share
     if not found:
         return None
-    return {"seq_len": max(found), "settings": _settings(work), "peak_gib_per_rank": found[max(found)]}
+    return LongestSequence(seq_len=max(found), settings=_settings(work), peak_gib_per_rank=found[max(found)])
 
 
-def make_report(config: Config, gpus: int | None = None, gpu_memory_gib: float | None = None) -> dict[str, Any]:
+def make_report(config: Config, gpus: int | None = None, gpu_memory_gib: float | None = None) -> MemoryPlan:
     model, machine, traces = _architecture(config), find_machine(config, gpus, gpu_memory_gib), _Traces()
     check_batch(config.train, config.parallel)
     check_model(model, config.train, config.parallel)
@@ -114,19 +128,20 @@ def make_report(config: Config, gpus: int | None = None, gpu_memory_gib: float |
             f"among exactly {gpus} GPUs. Try another --gpus, or a train.global_batch that {gpus} divides."
         )
     peak = traces.peak(work)
-    report: dict[str, Any] = {
-        "parameters": model.parameters,
-        "peak_gib_per_rank": peak / GIB,
-        "fits": peak <= machine.usable and config.parallel.ranks <= count,
-        "device": "cuda" if machine.gpu else "cpu",
-        "precision": "bf16" if work.itemsize == 2 else "fp32",
-        "memory_gib_per_rank": machine.memory / GIB,
-        "usable_gib_per_rank": machine.usable / GIB,
-        "memory_source": machine.source,
-        "stages": [_stage(work, footprint) for footprint in traces.stages(work)],
-        "ranks": [asdict(seat) for seat in seats(config.parallel, machine.ranks_per_node)],
-    }
+    report = MemoryPlan(
+        parameters=model.parameters,
+        peak_gib_per_rank=peak / GIB,
+        fits=peak <= machine.usable and config.parallel.ranks <= count,
+        device="cuda" if machine.gpu else "cpu",
+        precision="bf16" if work.itemsize == 2 else "fp32",
+        memory_gib_per_rank=machine.memory / GIB,
+        usable_gib_per_rank=machine.usable / GIB,
+        memory_source=machine.source,
+        stages=[_stage(work, footprint) for footprint in traces.stages(work)],
+        ranks=[RankPlace(**asdict(place)) for place in rank_coordinates(config.parallel, machine.ranks_per_node)],
+    )
     if ranked:
         frugal = [option.work for option in ranked if option.work.train.micro_batch == 1]
-        report |= {"layouts": _ranked(ranked, machine, traces), "longest_sequence": _longest(frugal, machine, traces)}
+        found = {"layouts": _ranked(ranked, machine, traces), "longest_sequence": _longest(frugal, machine, traces)}
+        return report.model_copy(update=found)
     return report

@@ -8,8 +8,9 @@ from itertools import product
 
 from lakemill.config.training import Parallel
 from lakemill.errors import UsageError
-from lakemill_training.architecture import divisors
-from lakemill_training.layout import AXES, check_batch, check_model
+from lakemill_training.engine.checks import check_batch, check_model
+from lakemill_training.parallel.divisors import divisors
+from lakemill_training.parallel.layout import AXES
 from lakemill_training.planner.estimate import estimate, estimated_peak
 from lakemill_training.planner.workload import Workload
 
@@ -29,7 +30,7 @@ class Option:
 
 
 def _cost(work: Workload, ranks_per_node: int) -> float:
-    """Arithmetic, recomputation, the pipeline's idle time, and traffic as if nothing hid it."""
+    """Estimate a step's time from its arithmetic, recomputation, pipeline bubble, and traffic with no overlap."""
     train, parallel = work.train, work.parallel
     flops = work.model.flops_per_token(train.seq_len) * train.seq_len * train.global_batch / parallel.ranks
     flops *= (4 / 3 if train.recompute else 1) * (

@@ -17,10 +17,10 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lakemill_training.model.transformer import Transformer
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.transformer import Transformer
 from lakemill_training.parallel.mesh import Mesh
 from lakemill_training.planner.workload import Footprint, Workload
-from lakemill_training.trainer import Trainer
 
 # For each collective: which argument is the whole message, and how often a ring passes a rank's share of it on.
 _COLLECTIVES = {
@@ -40,7 +40,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(each)
 
 
-class Ledger(TorchDispatchMode):
+class ByteCounter(TorchDispatchMode):
     """Counts the bytes of all living tensors, and those that this rank sends."""
 
     def __init__(self, mesh: Mesh) -> None:
@@ -91,7 +91,10 @@ class Ledger(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """`fully_shard` frees and restores weights by resizing their storage, which no dispatch mode sees."""
+        """Count everything that runs in this block, resized storage included.
+
+        `fully_shard` frees and restores weights by resizing their storage, which no dispatch mode sees.
+        """
         resize = torch.UntypedStorage.resize_
 
         def resized(storage: torch.UntypedStorage, size: int) -> None:
@@ -107,12 +110,12 @@ def _storages(tensors: Iterable[Tensor]) -> dict[int, int]:
     return {id(storage): storage.nbytes() for storage in (tensor.untyped_storage() for tensor in local)}
 
 
-def _mark_phases(model: Transformer, ledger: Ledger) -> None:
-    """A new phase begins wherever a forward or a backward pass enters or leaves the blocks."""
+def _mark_phases(model: Transformer, counter: ByteCounter) -> None:
+    """Add hooks that begin a new phase wherever a forward or a backward pass enters or leaves the blocks."""
 
     def mark(x: Tensor) -> None:
-        ledger.begin_phase()
-        x.register_hook(lambda _: ledger.begin_phase())
+        counter.begin_phase()
+        x.register_hook(lambda _: counter.begin_phase())
 
     blocks = list(model.blocks.values())
     blocks[0].register_forward_pre_hook(lambda _block, inputs: mark(inputs[0]))
@@ -120,7 +123,7 @@ def _mark_phases(model: Transformer, ledger: Ledger) -> None:
 
 
 def _trace_step(work: Workload, stage: int, layers: int, micro_batches: int) -> np.ndarray:
-    """The bytes of the parameters, gradients and optimizer, then those sent to each group, then each phase's peak."""
+    """Trace a step. Returns the bytes of parameters, gradients and optimizer, each group's traffic, and the peaks."""
     parallel, rows = work.parallel, micro_batches * work.train.micro_batch
     model = work.model.model_copy(update={"layers": layers * parallel.pipeline})
     train = work.with_train(global_batch=rows * parallel.data, compile=False, cuda_graphs=False).train
@@ -128,13 +131,13 @@ def _trace_step(work: Workload, stage: int, layers: int, micro_batches: int) -> 
     dist.init_process_group("fake", rank=rank, world_size=parallel.ranks, store=FakeStore())
     try:
         mesh = Mesh.build(parallel, torch.device("cpu"))
-        ledger = Ledger(mesh)
-        with FakeTensorMode(allow_non_fake_inputs=True), ledger.watching():
+        counter = ByteCounter(mesh)
+        with FakeTensorMode(allow_non_fake_inputs=True), counter.watching():
             trainer = Trainer(model, train, parallel, mesh, torch.bfloat16 if work.itemsize == 2 else torch.float32)
-            _mark_phases(trainer.model, ledger)
-            ledger.begin_phase()
-            trainer.launch(1, np.zeros((rows, train.seq_len + 1), np.int64))
-            figures = [*(ledger.sent[group] for group in _GROUPS), *ledger.peaks[1:]]
+            _mark_phases(trainer.model, counter)
+            counter.begin_phase()
+            trainer.enqueue_step(1, np.zeros((rows, train.seq_len + 1), np.int64))
+            figures = [*(counter.sent[group] for group in _GROUPS), *counter.peaks[1:]]
             weights, replicas = _storages(trainer.model.parameters()), trainer.optimizer.replicas
             state = {key: size for key, size in _storages(trainer.optimizer.tensors()).items() if key not in weights}
             return np.array(
@@ -145,7 +148,7 @@ def _trace_step(work: Workload, stage: int, layers: int, micro_batches: int) -> 
 
 
 def _extended(measure: Callable[[int], np.ndarray], wanted: int, few: int) -> np.ndarray:
-    """`measure(wanted)`, for figures that grow in a straight line from `few` on, by whichever way is less work."""
+    """Find `measure(wanted)`, by extrapolating from `few` if that is less work. It must be linear from `few` on."""
     if wanted <= 2 * few + 1:
         return measure(wanted)
     first = measure(few)
@@ -153,7 +156,7 @@ def _extended(measure: Callable[[int], np.ndarray], wanted: int, few: int) -> np
 
 
 def trace(work: Workload, stage: int) -> Footprint:
-    """One step of the first rank of a stage.
+    """Measure the memory and traffic of one step, on the first rank of a pipeline stage.
 
     Each further layer costs what the one before did, and so does each further micro-batch once a pipeline is full. A
     large step is therefore found from small ones. Depth moves the peak from one phase to another, so each is extended.

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from lakemill import hub
 from lakemill.config.curation import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -12,16 +13,16 @@ def vocabulary_size(settings: Tokenizer) -> int:
     if not settings.from_:
         return settings.vocab_size
     import tokenizers
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     place = Path(settings.from_)
     try:
         if place.is_absolute():
-            file = str(place / "tokenizer.json" if place.is_dir() else place)
+            file: Path | None = place / "tokenizer.json" if place.is_dir() else place
         else:
-            cached = try_to_load_from_cache(settings.from_, "tokenizer.json")
-            file = cached if isinstance(cached, str) else hf_hub_download(settings.from_, "tokenizer.json")
-        return tokenizers.Tokenizer.from_file(file).get_vocab_size()
+            file = hub.fetch(settings.from_, "tokenizer.json", cache_first=True)
+        if file is None:
+            raise FileNotFoundError("it has no tokenizer.json")
+        return tokenizers.Tokenizer.from_file(str(file)).get_vocab_size()
     except Exception as error:  # tokenizers raises no narrower kind
         log.warning(
             "Cannot read the tokenizer %s (%s), so this plan takes tokenizer.vocab_size, %s, for its size.",

@@ -3,7 +3,7 @@
 import logging
 
 from lakemill.config import Config
-from lakemill_training.architecture import Architecture
+from lakemill_training.models.architecture import Architecture
 from lakemill_training.planner.estimate import estimated_peak
 from lakemill_training.planner.machine import find_machine
 from lakemill_training.planner.workload import Workload, size_text

@@ -1,11 +1,11 @@
-"""What is planned, and what it costs."""
+"""The planner's input, a model with its settings and layout, and its output, the bytes that a rank needs."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lakemill.config.training import Parallel, Train
-from lakemill_training.architecture import Architecture
-from lakemill_training.layout import stage_layers
+from lakemill_training.models.architecture import Architecture
+from lakemill_training.parallel.layout import stage_layers
 
 GIB = 2**30
 
@@ -32,9 +32,12 @@ class Workload:
     def layers(self, stage: int) -> range:
         return stage_layers(self.model.layers, self.parallel.pipeline, stage)
 
-    def telling_stages(self) -> list[int]:
-        """Every stage of a short pipeline. Of a long one, those that can be the fullest: the ends, which hold the
-        embeddings, and the earliest with a spare layer. A later stage holds fewer micro-batches than an earlier one."""
+    def representative_stages(self) -> list[int]:
+        """Choose the pipeline stages to measure: all of a short pipeline, and the fullest of a long one.
+
+        Those are the ends, which hold the embeddings, and the earliest with a spare layer. A later stage holds fewer
+        micro-batches than an earlier one.
+        """
         stages = range(self.parallel.pipeline)
         if len(stages) <= 4:
             return list(stages)

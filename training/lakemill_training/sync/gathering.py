@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lakemill_training.boxes import Box
+from lakemill_training.parallel.boxes import Box
 from lakemill_training.parallel.mesh import Group
 
 Boxes = list[tuple[str, Box]]
@@ -34,7 +34,7 @@ class Gathered:
 
 
 class Gatherer:
-    """Every rank builds one, and calls it at the same steps."""
+    """Gathers the weights on rank 0. Every rank builds one, and calls it at the same steps."""
 
     def __init__(self, world: Group) -> None:
         self._world = world
@@ -42,7 +42,7 @@ class Gatherer:
         self._group = dist.new_group(backend="gloo") if world.size > 1 else None
 
     def gather(self, weights: Iterable[tuple[str, Box, Tensor]]) -> Gathered | None:
-        """A copy that later steps leave alone. Only rank 0 gets it."""
+        """Give rank 0 a copy of all the weights, which later steps leave alone. The other ranks get None."""
         held = list(weights)
         mine = [(name, box) for name, box, _ in held]
         buffer = _buffer(mine)

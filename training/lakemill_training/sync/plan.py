@@ -5,8 +5,8 @@ import os
 from typing import Literal
 
 from lakemill import secrets
-from lakemill.artifacts import Record
 from lakemill.config.serving import TOKEN_VARIABLE, Sync, sync_token
+from lakemill.storage.artifacts import Record
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,10 @@ class SyncPlan(Record):
 
 
 def plan_sync(settings: Sync, tokenizer: str) -> SyncPlan | None:
-    """Call before the ranks are launched: they inherit this process's environment."""
+    """Decide whether the ranks push weights, and put the token in the environment if they do.
+
+    Call before the ranks are launched: they inherit this process's environment.
+    """
     if settings.url is None:
         return None
     if not (token := sync_token(settings)):

@@ -10,7 +10,7 @@ from lakemill.errors import LakemillError, UsageError
 
 
 def stack_name(config: Config) -> str:
-    """Also names the state machine, and begins the names of the queues and job definitions."""
+    """Name the stack and its state machine. The names of the queues and job definitions begin with this too."""
     return f"lakemill-{config.name.replace('_', '-')}"
 
 
@@ -27,6 +27,7 @@ def glue_database(config: Config) -> str:
 
 
 def config_uri(config: Config) -> str:
+    """Return where `infra deploy` stores the config that the jobs read."""
     return f"{config.home}/pipelines/{config.name}/lakemill.yaml"
 
 
@@ -46,6 +47,7 @@ def error_code(error: Exception) -> str:
 
 @contextmanager
 def aws_errors(action: str) -> Iterator[None]:
+    """Turn boto3's failures into lakemill's errors. `action` completes the words "Cannot ..."."""
     from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, NoRegionError
 
     try:

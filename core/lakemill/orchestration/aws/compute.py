@@ -40,7 +40,7 @@ class Variables:
 
 
 def job_sizes(config: Config) -> dict[str, Size]:
-    """By the state machine's kind of job."""
+    """Return the CPUs, memory and GPUs of each kind of job that the state machine submits."""
     node, spark = node_size(config), Size(config.aws.spark_cpus, config.aws.spark_memory_gib)
     return {
         "Small": Size(2, 7),
@@ -51,6 +51,7 @@ def job_sizes(config: Config) -> dict[str, Size]:
 
 
 def requirements(size: Size) -> dict[str, str]:
+    """Express a size as Batch's resource requirements, by type."""
     amounts = {"VCPU": size.cpus, "MEMORY": size.memory_gib * 1024, "GPU": size.gpus}
     return {kind: str(amount) for kind, amount in amounts.items() if amount}
 
@@ -58,17 +59,19 @@ def requirements(size: Size) -> dict[str, str]:
 def batch_resources(config: Config, variables: Variables) -> dict[str, Any]:
     resources = {"LaunchTemplate": _launch_template(config)}
     for pool, gpu in (("Cpu", False), ("Gpu", True)):
-        resources[f"{pool}Instances"] = _instances(config, gpu)
+        resources[f"{pool}Instances"] = _compute_environment(config, gpu)
         resources[f"{pool}Queue"] = _queue(queue_name(config, gpu=gpu), f"{pool}Instances")
     for kind, size in job_sizes(config).items():
         container = _container(size, "JobRole", variables) | {"Command": _STAGE_COMMAND}
         name = f"{stack_name(config)}-{kind.lower()}"
-        resources[f"{kind}Job"] = _definition(name, "container", ContainerProperties=container)
+        resources[f"{kind}Job"] = _job_definition(name, "container", ContainerProperties=container)
     # The launcher gives the command, the size and the number of nodes with each job.
     needed = Variables({}, {name: each for name, each in variables.secret.items() if name in _NODE_SECRETS})
     nodes = {"TargetNodes": "0:", "Container": _container(node_size(config), "NodeRole", needed)}
     properties = {"MainNode": 0, "NumNodes": config.cluster.nodes, "NodeRangeProperties": [nodes]}
-    return resources | {"NodesJob": _definition(nodes_definition_name(config), "multinode", NodeProperties=properties)}
+    return resources | {
+        "NodesJob": _job_definition(nodes_definition_name(config), "multinode", NodeProperties=properties)
+    }
 
 
 def _launch_template(config: Config) -> dict[str, Any]:
@@ -81,7 +84,7 @@ def _launch_template(config: Config) -> dict[str, Any]:
     return {"Type": "AWS::EC2::LaunchTemplate", "Properties": {"LaunchTemplateData": data}}
 
 
-def _instances(config: Config, gpu: bool) -> dict[str, Any]:
+def _compute_environment(config: Config, gpu: bool) -> dict[str, Any]:
     version = {"Fn::GetAtt": ["LaunchTemplate", "LatestVersionNumber"]}
     compute = {
         "Type": "EC2",  # multi-node jobs cannot use Spot, nor GPU jobs Fargate
@@ -117,7 +120,7 @@ def _queue(name: str, instances: str) -> dict[str, Any]:
     return {"Type": "AWS::Batch::JobQueue", "Properties": properties}
 
 
-def _definition(name: str, kind: str, **properties: Any) -> dict[str, Any]:
+def _job_definition(name: str, kind: str, **properties: Any) -> dict[str, Any]:
     # The state machine does the retrying.
     common = {"JobDefinitionName": name, "Type": kind, "RetryStrategy": {"Attempts": 1}}
     return {"Type": "AWS::Batch::JobDefinition", "Properties": common | properties}

@@ -20,7 +20,7 @@ _LONGEST_TEMPLATE = 51_200  # bytes, when it is sent in the request
 
 
 def deploy(stack: Stack) -> dict[str, str]:
-    """Returns the stack's outputs."""
+    """Create or update the stack, wait for it, store the jobs' config, and return the stack's outputs."""
     config, name = stack.config, stack_name(stack.config)
     body = json.dumps(stack.template, separators=(",", ":"))
     if len(body) > _LONGEST_TEMPLATE:
@@ -29,10 +29,10 @@ def deploy(stack: Stack) -> dict[str, str]:
         )
     api, token = client(config, "cloudformation"), f"lakemill-{uuid.uuid4().hex}"
     with aws_errors(f"deploy the stack {name}"):
-        found = _settled(api, name)
+        found = _wait_until_stable(api, name)
         if found and found["StackStatus"] == "ROLLBACK_COMPLETE":  # it holds nothing, and can only be deleted
             api.delete_stack(StackName=name)
-            found = _settled(api, name)
+            found = _wait_until_stable(api, name)
         request = {
             "StackName": name,
             "TemplateBody": body,
@@ -41,7 +41,7 @@ def deploy(stack: Stack) -> dict[str, str]:
             "ClientRequestToken": token,
         }
         changed = _update(api, request) if found else bool(api.create_stack(**request))
-        found = _settled(api, name)
+        found = _wait_until_stable(api, name)
         if found is None or (changed and found["StackStatus"] not in ("CREATE_COMPLETE", "UPDATE_COMPLETE")):
             raise LakemillError(f"The stack {name} was not deployed. {_first_failure(api, name, token)}")
     locate(config_uri(config), config.s3).write_bytes(stack.config_text.encode())
@@ -70,7 +70,8 @@ def _describe(api: Any, name: str) -> dict[str, Any] | None:
         raise
 
 
-def _settled(api: Any, name: str) -> dict[str, Any] | None:
+def _wait_until_stable(api: Any, name: str) -> dict[str, Any] | None:
+    """Wait until no operation on the stack is in progress, and return its description if it still exists."""
     found = _describe(api, name)
     if found and found["StackStatus"] == "REVIEW_IN_PROGRESS":
         raise UsageError(f"The stack {name} waits for a change set to be reviewed. Execute that, or delete the stack.")
@@ -83,6 +84,7 @@ def _settled(api: Any, name: str) -> dict[str, Any] | None:
 
 
 def _update(api: Any, request: dict[str, Any]) -> bool:
+    """Start an update of the stack. Return False if there is nothing to change."""
     try:
         return bool(api.update_stack(**request))
     except api.exceptions.ClientError as error:
@@ -93,7 +95,7 @@ def _update(api: Any, request: dict[str, Any]) -> bool:
 
 
 def _parameters(stack: Stack, found: dict[str, Any] | None) -> list[dict[str, str]]:
-    """The stack makes a bucket or a database that is absent, and goes on owning what it made."""
+    """Choose the parameters, so that the stack creates an absent bucket or database and keeps owning what it made."""
     config = stack.config
     values = {name: parameter["Default"] for name, parameter in stack.template["Parameters"].items()}
     before = {each["ParameterKey"]: each["ParameterValue"] for each in (found or {}).get("Parameters", [])}
@@ -107,15 +109,15 @@ def _parameters(stack: Stack, found: dict[str, Any] | None) -> list[dict[str, st
     return [{"ParameterKey": name, "ParameterValue": value} for name, value in values.items()]
 
 
-def _exists(look: Any, **which: str) -> bool:
+def _exists(describe: Any, **arguments: str) -> bool:
     try:
-        return bool(look(**which))
+        return bool(describe(**arguments))
     except Exception as error:
         if error_code(error) in ("404", "NoSuchBucket", "EntityNotFoundException"):
             return False
         if error_code(error) == "403":
             raise UsageError(
-                f"The bucket {which['Bucket']} belongs to another account, or is closed to this identity. "
+                f"The bucket {arguments['Bucket']} belongs to another account, or is closed to this identity. "
                 "Choose another for home."
             ) from None
         raise

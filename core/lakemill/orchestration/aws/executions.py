@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from lakemill.config import Config
 from lakemill.orchestration.aws.account import aws_errors, client
 from lakemill.orchestration.aws.deploy import stack_outputs
+from lakemill.pipeline.runs import new_run_id
 from lakemill.progress import progress
-from lakemill.runs import new_run_id
 
 _POLL_SECONDS = 5
 
@@ -31,7 +31,7 @@ def start(config: Config) -> Execution:
 
 
 def succeeds(config: Config, execution: Execution) -> bool:
-    """Waits for the execution's end."""
+    """Wait for the execution to end, and return whether it succeeded."""
     api = client(config, "stepfunctions")
     with aws_errors(f"follow the execution {execution.run_id}"), progress(f"Waiting for {execution.run_id}"):
         while (status := api.describe_execution(executionArn=execution.arn)["status"]) == "RUNNING":

@@ -8,24 +8,28 @@ from lakemill.orchestration.aws.account import glue_database, nodes_definition_n
 
 Statement = dict[str, Any]
 
-_HERE = "${AWS::Region}:${AWS::AccountId}"
-_TASKS = "ecs-tasks.amazonaws.com"
+_REGION_AND_ACCOUNT = "${AWS::Region}:${AWS::AccountId}"
+_ECS_TASKS = "ecs-tasks.amazonaws.com"
 _QUEUES = [{"Ref": "CpuQueue"}, {"Ref": "GpuQueue"}]
 
 
 def roles(config: Config, job_definitions: list[str], secret_parameters: dict[str, str]) -> dict[str, Any]:
-    """`secret_parameters` maps a parameter's name to its ARN."""
+    """Build the roles of the jobs, the nodes, ECS and the state machine. `secret_parameters` maps a name to an ARN."""
     model = [config.model.from_]
     indexed = [source.indexed for source in config.sources]
     lakes = [source.path for source in config.sources]
     others = [config.tokenizer.from_, *config.curate.decontaminate]
-    nodes = _storage(config, f"{config.home}/pipelines/{config.name}/stages/train", [config.home, *model, *indexed])
-    jobs = _storage(config, config.home, [*lakes, *indexed, *model, *others]) + _catalogs(config)
+    nodes = _allow_storage(
+        config, f"{config.home}/pipelines/{config.name}/stages/train", [config.home, *model, *indexed]
+    )
+    jobs = _allow_storage(config, config.home, [*lakes, *indexed, *model, *others]) + _allow_catalogs(config)
     return {
-        "JobRole": _role(_TASKS, jobs + (_launching(config) if config.train.launcher == "batch" else [])),
-        "NodeRole": _role(_TASKS, nodes),
-        "StartupRole": _role(_TASKS, _starting(config, secret_parameters)),
-        "StateMachineRole": _role("states.amazonaws.com", _orchestrating(job_definitions)),
+        "JobRole": _role(
+            _ECS_TASKS, jobs + (_allow_launching_nodes(config) if config.train.launcher == "batch" else [])
+        ),
+        "NodeRole": _role(_ECS_TASKS, nodes),
+        "StartupRole": _role(_ECS_TASKS, _allow_starting_containers(config, secret_parameters)),
+        "StateMachineRole": _role("states.amazonaws.com", _allow_running_stages(job_definitions)),
     }
 
 
@@ -60,11 +64,12 @@ def _arn(rest: str) -> dict[str, str]:
 
 
 def _s3_arn(path: str) -> dict[str, Any]:
-    """Joined and not substituted, so that a key stays text."""
+    """Build an S3 ARN with Fn::Join, since Fn::Sub would expand a "${" in the key."""
     return {"Fn::Join": ["", ["arn:", {"Ref": "AWS::Partition"}, f":s3:::{path}"]]}
 
 
-def _storage(config: Config, written: str, read: list[str | None]) -> list[Statement]:
+def _allow_storage(config: Config, written: str, read: list[str | None]) -> list[Statement]:
+    """Allow changing what lies under `written`, and reading those places in `read` that are in S3."""
     # A place may be a folder, a file, a shard's prefix or a glob, so its grant ends at the first special character.
     stems = {re.split(r"[*?\[{$]", uri[5:])[0] for uri in read if uri and uri.startswith("s3://")}
     patterns = sorted({f"{stem}*" if "/" in stem else f"{stem}/*" for stem in stems})
@@ -78,10 +83,11 @@ def _storage(config: Config, written: str, read: list[str | None]) -> list[State
     ]
 
 
-def _catalogs(config: Config) -> list[Statement]:
+def _allow_catalogs(config: Config) -> list[Statement]:
     def table(database: str, name: str) -> list[Any]:
         return [
-            _arn(f"glue:{_HERE}:{rest}") for rest in ("catalog", f"database/{database}", f"table/{database}/{name}")
+            _arn(f"glue:{_REGION_AND_ACCOUNT}:{rest}")
+            for rest in ("catalog", f"database/{database}", f"table/{database}/{name}")
         ]
 
     statements = []
@@ -95,17 +101,17 @@ def _catalogs(config: Config) -> list[Statement]:
     return statements
 
 
-def _launching(config: Config) -> list[Statement]:
-    definition = f"batch:{_HERE}:job-definition/{nodes_definition_name(config)}"
+def _allow_launching_nodes(config: Config) -> list[Statement]:
+    definition = f"batch:{_REGION_AND_ACCOUNT}:job-definition/{nodes_definition_name(config)}"
     return [
-        *_submitting([_arn(definition), _arn(f"{definition}:*")]),
+        *_allow_submitting_jobs([_arn(definition), _arn(f"{definition}:*")]),
         _allow("batch:ListJobs", ["*"]),
         _allow("logs:GetLogEvents", [{"Fn::GetAtt": ["Logs", "Arn"]}]),
     ]
 
 
-def _submitting(definitions: list[Any]) -> list[Statement]:
-    any_job = _arn(f"batch:{_HERE}:job/*")  # a job's id is not known before it is submitted
+def _allow_submitting_jobs(definitions: list[Any]) -> list[Statement]:
+    any_job = _arn(f"batch:{_REGION_AND_ACCOUNT}:job/*")  # a job's id is not known before it is submitted
     return [
         _allow("batch:SubmitJob", [*_QUEUES, *definitions, any_job]),
         _allow("batch:TerminateJob", [any_job]),
@@ -113,17 +119,19 @@ def _submitting(definitions: list[Any]) -> list[Statement]:
     ]
 
 
-def _orchestrating(job_definitions: list[str]) -> list[Statement]:
-    rule = _arn(f"events:{_HERE}:rule/StepFunctionsGetEventsForBatchJobsRule")  # how `.sync` hears of a job's end
+def _allow_running_stages(job_definitions: list[str]) -> list[Statement]:
+    rule = _arn(
+        f"events:{_REGION_AND_ACCOUNT}:rule/StepFunctionsGetEventsForBatchJobsRule"
+    )  # how `.sync` hears of a job's end
     return [
-        *_submitting([{"Ref": name} for name in job_definitions]),
+        *_allow_submitting_jobs([{"Ref": name} for name in job_definitions]),
         _allow("events:PutRule events:PutTargets events:DescribeRule", [rule]),
         _allow("sns:Publish", [{"Ref": "Topic"}]),
     ]
 
 
-def _starting(config: Config, secret_parameters: dict[str, str]) -> list[Statement]:
-    """What ECS does before a container starts."""
+def _allow_starting_containers(config: Config, secret_parameters: dict[str, str]) -> list[Statement]:
+    """Allow what ECS does to start a container: open its log, pull its image and read its secrets."""
     statements = [_allow("logs:CreateLogStream logs:PutLogEvents", [{"Fn::GetAtt": ["Logs", "Arn"]}])]
     if ecr := re.match(
         r"(\d{12})\.dkr\.ecr\.([a-z0-9-]+)\.amazonaws\.com(?:\.cn)?/([^:@]+)", config.cluster.image or ""

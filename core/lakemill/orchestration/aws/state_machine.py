@@ -1,10 +1,9 @@
 """The stage graph in the Amazon States Language. It is alike for all pipelines: CloudFormation fills in `${...}`."""
 
 import json
-from itertools import groupby
 from typing import Any
 
-from lakemill.graph import STAGES, Stage
+from lakemill.pipeline.graph import STAGES, StageSpec
 
 State = dict[str, Any]
 
@@ -12,9 +11,9 @@ _BEGIN, _NOTIFY, _FAILED, _DONE = "Begin", "Notify", "Failed", "Done"
 _FIRST_RETRY_SECONDS = 60
 
 
-def job_kind(stage: Stage) -> str:
-    """Stages of one kind share a queue and a job definition. What `train` needs depends on its launcher."""
-    return "Train" if stage.name == "train" else stage.resources.capitalize()
+def job_kind(stage: StageSpec) -> str:
+    """Name the queue and the job definition that a stage shares with others that need the same resources."""
+    return stage.resources.capitalize()
 
 
 def definition_text() -> str:
@@ -41,15 +40,15 @@ def definition() -> dict[str, Any]:
     }
 
 
-def _levels() -> list[list[Stage]]:
-    levels = [list(level) for _, level in groupby(STAGES, key=lambda stage: stage.after)]
-    for before, level in zip([[], *levels], levels, strict=False):
-        if set(level[0].after) != {stage.name for stage in before}:
-            raise NotImplementedError(f"{level[0].name} does not wait for exactly the stages before it")
-    return levels
+def _levels() -> list[list[StageSpec]]:
+    """Group the stages into steps that run one after another: each goes one step after the last that it waits for."""
+    depths: dict[str, int] = {}
+    for stage in STAGES:
+        depths[stage.name] = max((depths[name] + 1 for name in stage.after), default=0)
+    return [[stage for stage in STAGES if depths[stage.name] == depth] for depth in range(max(depths.values()) + 1)]
 
 
-def _task(stage: Stage) -> State:
+def _task(stage: StageSpec) -> State:
     kind, seconds = job_kind(stage), int(stage.timeout.total_seconds())
     retry = {"IntervalSeconds": _FIRST_RETRY_SECONDS, "BackoffRate": 2, "MaxAttempts": stage.retries}
     return {
@@ -70,7 +69,7 @@ def _task(stage: Stage) -> State:
     }
 
 
-def _parallel(stages: list[Stage]) -> State:
+def _parallel(stages: list[StageSpec]) -> State:
     branches = [{"StartAt": stage.name, "States": {stage.name: _task(stage) | {"End": True}}} for stage in stages]
     return {"Type": "Parallel", "Branches": branches, "ResultPath": None}
 

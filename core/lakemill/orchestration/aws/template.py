@@ -22,6 +22,8 @@ _MLFLOW_VARIABLE = "MLFLOW_TRACKING_URI"
 
 @dataclass(frozen=True)
 class Stack:
+    """What `infra render` writes and `infra deploy` sends to CloudFormation for one pipeline."""
+
     config: Config
     template: dict[str, Any]  # every parameter has its value as its default
     config_text: str
@@ -35,6 +37,7 @@ class Stack:
 
 
 def build(pipeline: Portable) -> Stack:
+    """Build a pipeline's template, or refuse a config that could not run on AWS."""
     config, values = pipeline.config, pipeline.values
     refuse(pipeline.problems + _problems(pipeline), "run on AWS")
     template = {

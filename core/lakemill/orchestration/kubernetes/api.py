@@ -1,12 +1,15 @@
-"""A cluster's REST API, in JSON values. The `kubernetes` package finds the credentials: kubectl's, or a pod's own."""
+"""Reading and writing a cluster's objects with the `kubernetes` package, whose failures become lakemill's errors.
 
+Objects stay JSON values, so that the API server is the one to judge a field. The package is imported only when a
+cluster is reached: rendering manifests does not need it.
+"""
+
+import json
 import os
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
-
-import httpx
 
 from lakemill import extras
 from lakemill.config.deployment import Kubernetes
@@ -14,124 +17,142 @@ from lakemill.errors import LakemillError, UsageError
 
 Object = dict[str, Any]
 
-_WRITING = {"fieldManager": "lakemill", "fieldValidation": "Strict"}
+_REQUEST_SECONDS = 30
 _QUIET_LOG_SECONDS = 300  # after which the connection may be dead, and is opened again
+_POOLED_CONNECTIONS = 1024  # one for each pod's log
+# The apiVersion and plural of each kind in use. The client could discover them, but would do so without a timeout.
+_KINDS = {
+    "ConfigMap": ("v1", "configmaps"),
+    "CronJob": ("batch/v1", "cronjobs"),
+    "Event": ("v1", "events"),
+    "Job": ("batch/v1", "jobs"),
+    "Namespace": ("v1", "namespaces"),
+    "NetworkPolicy": ("networking.k8s.io/v1", "networkpolicies"),
+    "Pod": ("v1", "pods"),
+    "Role": ("rbac.authorization.k8s.io/v1", "roles"),
+    "RoleBinding": ("rbac.authorization.k8s.io/v1", "rolebindings"),
+    "Secret": ("v1", "secrets"),
+    "Service": ("v1", "services"),
+    "ServiceAccount": ("v1", "serviceaccounts"),
+}
 
 
 class NotFound(UsageError):
-    pass
+    """The object, or its namespace, does not exist."""
 
 
 class Conflict(LakemillError):
-    pass
+    """The object exists already, or another writer has changed it."""
 
 
 class Api:
-    """A `kind` is an apiVersion and a plural, such as "batch/v1/jobs"."""
+    """The objects of the configured namespace, by kind and name. The credentials are kubectl's, or a pod's own."""
 
     def __init__(self, settings: Kubernetes) -> None:
         self.namespace = settings.namespace
-        self._access = access = _find_access(settings.context)
-        trust = ssl.create_default_context(cafile=access.ssl_ca_cert)
-        trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many clusters' own authorities would fail it
-        if not access.verify_ssl:
-            trust.check_hostname, trust.verify_mode = False, ssl.CERT_NONE
-        if access.cert_file:
-            trust.load_cert_chain(access.cert_file, access.key_file)
-        self._http = httpx.Client(
-            base_url=access.host,
-            verify=trust,
-            proxy=access.proxy or None,
-            trust_env=False,
-            timeout=30,
-            limits=httpx.Limits(max_connections=None),  # one for each pod's log
-        )
+        self._client = _connect(settings.context)
 
     def get(self, kind: str, name: str) -> Object | None:
         try:
-            return self._call("GET", kind, name)
+            return self._call(self._client.get, kind, name=name)
         except NotFound:
             return None
 
-    def select(self, kind: str, **selectors: str) -> list[Object]:
-        return self._call("GET", kind, params=selectors)["items"]
+    def select(self, kind: str, *, labels: str | None = None, fields: str | None = None) -> list[Object]:
+        """List the objects that match a label selector and a field selector."""
+        return self._call(self._client.get, kind, label_selector=labels, field_selector=fields)["items"]
 
     def create(self, value: Object) -> Object:
-        return self._call("POST", _kind_of(value), params=_WRITING, json=value)
+        return self._write(self._client.create, value)
 
     def apply(self, value: Object) -> Object:
         """Create or update, as `kubectl apply --server-side` does."""
-        options = {"params": _WRITING | {"force": "true"}, "headers": {"Content-Type": "application/apply-patch+yaml"}}
-        return self._call("PATCH", _kind_of(value), value["metadata"]["name"], json=value, **options)
+        return self._write(self._client.server_side_apply, value, force_conflicts=True)
 
     def delete(self, kind: str, name: str) -> None:
-        """The object stays until all that it owns is gone."""
-        try:
-            self._call("DELETE", kind, name, params={"propagationPolicy": "Foreground"})
-        except NotFound:
-            return
+        """Ask for an object's deletion, if it exists. It stays until all that it owns is gone."""
+        with suppress(NotFound):
+            self._call(self._client.delete, kind, name=name, propagation_policy="Foreground")
 
     def follow_log(self, pod: str) -> Iterator[str]:
-        """From the first line that the node still has. Each begins with its time."""
-        options = {"params": {"follow": "true", "timestamps": "true"}, "timeout": _QUIET_LOG_SECONDS}
-        with self._open("GET", "v1/pods", f"{pod}/log", **options) as response:
-            yield from response.iter_lines()
+        """Yield a pod's lines as it prints them, from the first that its node still has. Each begins with its time."""
+        with self._errors():
+            response = self._client.request(
+                "GET",
+                f"{self._resource('Pod').path(pod, self.namespace)}/log",
+                query_params=[("follow", "true"), ("timestamps", "true")],
+                serialize=False,
+                _request_timeout=(_REQUEST_SECONDS, _QUIET_LOG_SECONDS),
+            )
+            with closing(response):
+                for line in response:
+                    yield line.decode(errors="replace").rstrip("\r\n")
 
-    def _call(self, method: str, kind: str, name: str = "", **options: Any) -> Object:
-        with self._open(method, kind, name, **options) as response:
-            response.read()
-            return response.json()
+    def _write(self, verb: Any, value: Object, **options: Any) -> Object:
+        strict = [("fieldValidation", "Strict")]  # by default, a misspelt field is dropped
+        return self._call(verb, value["kind"], body=value, field_manager="lakemill", query_params=strict, **options)
+
+    def _call(self, verb: Any, kind: str, **options: Any) -> Object:
+        options |= {"namespace": self.namespace, "serialize": False}
+        with self._errors():
+            return json.loads(verb(self._resource(kind), _request_timeout=(_REQUEST_SECONDS,) * 2, **options).data)
+
+    def _resource(self, kind: str) -> Any:
+        from kubernetes.dynamic import Resource
+
+        api_version, plural = _KINDS[kind]
+        group, _, version = api_version.rpartition("/")
+        return Resource("apis" if group else "api", group, version, kind, namespaced=kind != "Namespace", name=plural)
 
     @contextmanager
-    def _open(self, method: str, kind: str, name: str, **options: Any) -> Iterator[httpx.Response]:
-        version, _, plural = kind.rpartition("/")
-        scope = "" if plural == "namespaces" else f"/namespaces/{self.namespace}"
-        path = f"/{'api' if version == 'v1' else 'apis'}/{version}{scope}/{plural}/{name}".rstrip("/")
-        login = {each["key"]: each["value"] for each in self._access.auth_settings().values()}  # renews a token
-        options["headers"] = options.get("headers", {}) | login
-        if server_name := self._access.tls_server_name:
-            options["extensions"] = {"sni_hostname": server_name}
+    def _errors(self) -> Iterator[None]:
+        from kubernetes.client import ApiException
+        from urllib3.exceptions import HTTPError
+
         try:
-            with self._http.stream(method, path, **options) as response:
-                if not response.is_success:
-                    raise _refusal(response)
-                yield response
-        except httpx.HTTPError as error:
+            yield
+        except (ApiException, HTTPError) as error:
+            if getattr(error, "status", 0):
+                raise _refusal(error) from None
+            cause = str(getattr(error, "reason", None) or error).splitlines()[-1]  # TLS fails with the status 0
             raise LakemillError(
-                f"Kubernetes at {self._access.host} does not answer: {error or type(error).__name__}. "
+                f"Kubernetes at {self._client.configuration.host} does not answer: {cause}. "
                 "Check the cluster and kubernetes.context."
             ) from error
 
 
-def _find_access(context: str | None) -> Any:
+def _connect(context: str | None) -> Any:
     extras.require("kubernetes")
-    from kubernetes import client, config
+    from kubernetes import client, config, dynamic
 
-    access = client.Configuration()
+    settings = client.Configuration()
     try:
         if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
-            config.load_incluster_config(access)
+            config.load_incluster_config(settings)
         else:
-            config.load_kube_config(os.environ.get("KUBECONFIG"), context, access)
+            config.load_kube_config(os.environ.get("KUBECONFIG"), context, settings)
     except config.ConfigException as error:
         raise UsageError(
             f"Cannot find a Kubernetes cluster: {str(error).rstrip('.')}. Check KUBECONFIG and kubernetes.context."
         ) from None
-    return access
+    settings.retries, settings.connection_pool_maxsize = False, _POOLED_CONNECTIONS  # the callers do the retrying
+    transport = client.ApiClient(settings)
+    # From Python 3.13, certificates are checked more strictly than many clusters' own authorities can bear.
+    trust = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+    trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    trust.check_hostname = settings.verify_ssl
+    transport.rest_client.pool_manager.connection_pool_kw["ssl_context"] = trust
+    return dynamic.DynamicClient(transport, discoverer=lambda *_: None)
 
 
-def _kind_of(value: Object) -> str:
-    kind = value["kind"].lower()
-    return f"{value['apiVersion']}/{kind[:-1] + 'ies' if kind.endswith('y') else kind + 's'}"
-
-
-def _refusal(response: httpx.Response) -> LakemillError:
-    response.read()
+def _refusal(error: Any) -> LakemillError:
+    """Turn the API server's answer into an error that names the remedy."""
+    body = error.body.decode(errors="replace") if isinstance(error.body, bytes) else error.body or ""
     try:
-        said = response.json()["message"]
+        said = json.loads(body)["message"]
     except (ValueError, KeyError, TypeError):
-        said = response.text[:500]
-    text, status = f"Kubernetes refused: {said.strip().rstrip('.')}.", response.status_code
+        said = body[:500]
+    text, status = f"Kubernetes refused: {said.strip().rstrip('.')}.", error.status
     if status == 404:
         return NotFound(f"{text} Set kubernetes.namespace, or make it with `lakemill infra deploy`.")
     if status == 409:

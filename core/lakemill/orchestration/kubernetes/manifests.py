@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from lakemill.config import Config
 from lakemill.errors import UsageError
-from lakemill.graph import STAGES
 from lakemill.orchestration.kubernetes import pods
 from lakemill.orchestration.kubernetes.api import Api, Object
 from lakemill.orchestration.placement import Size, node_size, refuse
 from lakemill.orchestration.portable import Portable, as_yaml
 from lakemill.orchestration.schedules import kubernetes_cron, schedule_problems
+from lakemill.pipeline.graph import STAGES
 
 _RBAC = "rbac.authorization.k8s.io"
 _CONFIG_FOLDER = "/etc/lakemill"
@@ -23,37 +23,43 @@ _SPARK_RULE = {
 
 @dataclass(frozen=True)
 class Manifests:
+    """The objects that `infra render` writes and `infra deploy` applies for one pipeline."""
+
     config: Config
     pipeline: list[Object]
 
     def files(self) -> dict[str, str]:
         return {
-            "rbac.yaml": as_yaml(*access(self.config.kubernetes.namespace)),
+            "rbac.yaml": as_yaml(*_shared_objects(self.config.kubernetes.namespace)),
             "pipeline.yaml": as_yaml(*self.pipeline),
         }
 
 
 def build(pipeline: Portable) -> Manifests:
+    """Build a pipeline's objects, or refuse a config that could not run on Kubernetes."""
     config = pipeline.config
     refuse(pipeline.problems + _problems(pipeline), "run on Kubernetes")
     metadata = {"name": pods.object_name(config), "namespace": config.kubernetes.namespace}
     settings = _object("v1", "ConfigMap", metadata, data={"lakemill.yaml": as_yaml(pipeline.values)})
-    spark = _grant(metadata | {"name": "lakemill-spark"}, [_SPARK_RULE]) if config.spark.master[:3] == "k8s" else []
+    spark = (
+        _launcher_role(metadata | {"name": "lakemill-spark"}, [_SPARK_RULE]) if config.spark.master[:3] == "k8s" else []
+    )
     return Manifests(config, [settings, *spark, _object("batch/v1", "CronJob", metadata, spec=_cron_job(config))])
 
 
 def deploy(manifests: Manifests) -> dict[str, str]:
+    """Create or update the objects, and the namespace if it is absent. Return the names that start a run."""
     config = manifests.config
     api, namespace = Api(config.kubernetes), config.kubernetes.namespace
-    if api.get("v1/namespaces", namespace) is None:
+    if api.get("Namespace", namespace) is None:
         api.create(_object("v1", "Namespace", {"name": namespace}))
-    for value in access(namespace) + manifests.pipeline:
+    for value in _shared_objects(namespace) + manifests.pipeline:
         api.apply(value)
     return {"Namespace": namespace, "CronJob": pods.object_name(config)}
 
 
-def access(namespace: str) -> list[Object]:
-    """What the `kubernetes` launcher needs in a namespace. Several pipelines can share it."""
+def _shared_objects(namespace: str) -> list[Object]:
+    """Build the accounts, rights and network policy that the launcher needs. A namespace's pipelines share them."""
     launcher, node = ({"name": name, "namespace": namespace} for name in (pods.LAUNCHER_ACCOUNT, pods.NODE_ACCOUNT))
     rules = [
         {"apiGroups": ["batch"], "resources": ["jobs"], "verbs": ["create", "get", "delete"]},
@@ -68,13 +74,13 @@ def access(namespace: str) -> list[Object]:
     return [
         _object("v1", "ServiceAccount", launcher),
         _object("v1", "ServiceAccount", node),
-        *_grant(launcher, rules),
+        *_launcher_role(launcher, rules),
         _object("networking.k8s.io/v1", "NetworkPolicy", node, spec=only_peers),
     ]
 
 
-def _grant(role: dict[str, str], rules: list[Object]) -> list[Object]:
-    """To the launcher's account."""
+def _launcher_role(role: dict[str, str], rules: list[Object]) -> list[Object]:
+    """Build a Role with these rules, and bind it to the launcher's service account."""
     account = {"kind": "ServiceAccount", "name": pods.LAUNCHER_ACCOUNT, "namespace": role["namespace"]}
     reference = {"apiGroup": _RBAC, "kind": "Role", "name": role["name"]}
     return [
@@ -105,9 +111,8 @@ def _cron_job(config: Config) -> Object:
     command = ["lakemill", "run", "--config", f"{_CONFIG_FOLDER}/lakemill.yaml"]
     pod = pods.pod_spec(config, pods.LAUNCHER_ACCOUNT, command, size, {})
     pod |= pods.placement(config) if trains_here else {}
-    if not config.spark.master.startswith(
-        "local"
-    ):  # executors call the driver back, and DNS does not know a pod's name
+    if not config.spark.master.startswith("local"):
+        # Executors call the driver back, and DNS does not know a pod's name.
         address = {"name": "SPARK_LOCAL_HOSTNAME", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
         pod["containers"][0]["env"].append(address)
     pod["volumes"].append({"name": "config", "configMap": {"name": pods.object_name(config)}})

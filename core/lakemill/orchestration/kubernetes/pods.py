@@ -4,15 +4,15 @@ import re
 from typing import Any
 
 from lakemill.config import Config
-from lakemill.hashing import digest
 from lakemill.orchestration.placement import SECONDS_TO_SAVE, Size
+from lakemill.storage.hashing import digest
 
 LAUNCHER_ACCOUNT, NODE_ACCOUNT = "lakemill-launcher", "lakemill-node"
 _USER = 10001  # as in the Dockerfile
 
 
 def object_name(config: Config) -> str:
-    """At most 39 characters, which leaves room in a pod's host name for a fingerprint and an index."""
+    """Name a pipeline's objects in at most 39 characters: a pod's host name adds a fingerprint and an index."""
     if re.fullmatch(r"[a-z0-9-]{0,29}[a-z0-9]", config.name):
         return f"lakemill-{config.name}"
     return f"lakemill-{config.name.lower().replace('_', '-')[:23]}-{digest(config.name)[:6]}"
@@ -23,7 +23,7 @@ def labels(component: str) -> dict[str, str]:
 
 
 def pod_spec(config: Config, account: str, command: list[str], size: Size, variables: dict[str, str]) -> dict[str, Any]:
-    """It meets the `restricted` Pod Security Standard."""
+    """Build the spec of a pod that runs one command, within the `restricted` Pod Security Standard."""
     limits = {"memory": f"{size.memory_gib}Gi"} | ({"nvidia.com/gpu": str(size.gpus)} if size.gpus else {})
     # torch asks for the user's name, which an image need not have.
     variables = {"HOME": "/tmp", "USER": "lakemill"} | variables
@@ -64,5 +64,5 @@ def pod_spec(config: Config, account: str, command: list[str], size: Size, varia
 
 
 def placement(config: Config) -> dict[str, Any]:
-    """Where a pod that trains may run."""
+    """Return the fields of a pod's spec that say on which nodes training may run."""
     return {"nodeSelector": config.kubernetes.node_selector, "tolerations": config.kubernetes.tolerations}

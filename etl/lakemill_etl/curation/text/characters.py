@@ -26,7 +26,7 @@ _SYLLABLES = [(0xE00, 0x10A0), (0x1780, 0x1800), (0x1950, 0x1AB0), (0x3040, 0x31
 
 @dataclass(frozen=True)
 class Texts:
-    """Documents back to back."""
+    """A batch of documents as one array of code points, back to back."""
 
     points: np.ndarray  # uint32
     offsets: np.ndarray  # [documents + 1]

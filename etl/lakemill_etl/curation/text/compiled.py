@@ -1,4 +1,4 @@
-"""What the compiled loops share."""
+"""The numba decorator, the hash mixer and the hash set that the compiled loops share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +27,7 @@ def mixed(value: np.uint64) -> np.uint64:
 
 
 def new_set(most: int) -> np.ndarray:
-    """Room for an open-addressed set of up to `most` hashes."""
+    """Allocate room for an open-addressed set of up to `most` hashes."""
     return np.empty(8 * most + 16, np.uint64)
 
 
@@ -44,7 +44,7 @@ def emptied(slots: np.ndarray, most: int) -> int:
 
 @compiled
 def slot_of(slots: np.ndarray, mask: int, key: np.uint64) -> np.uint64:
-    """Where a well-mixed, non-zero hash is, or else the free slot for it."""
+    """Find the slot that holds a well-mixed, non-zero hash, or else the free slot for it."""
     index = (key >> np.uint64(8)) & np.uint64(mask)
     while slots[index] != 0 and slots[index] != key:
         index = (index + np.uint64(1)) & np.uint64(mask)

@@ -35,7 +35,7 @@ class Hashes:
 
 class Words:
     def __init__(self, texts: Texts, *, ideograph: int = WORD, syllable: int = WORD, join: bool = False) -> None:
-        """With `join`, punctuation vanishes ("it's" is "its"); without, it parts words as a space does."""
+        """Split texts into hashed words. Punctuation parts words, or with `join` vanishes ("it's" is "its")."""
         self._offsets = np.zeros(len(texts) + 1, np.int64)
         self._hashes, self._weights = np.empty(len(texts.points), np.uint64), np.empty(len(texts.points), np.uint8)
         _split(
@@ -44,12 +44,12 @@ class Words:
         )
 
     def weights(self) -> np.ndarray:
-        """Of each whole document."""
+        """Sum the weights of each document's words."""
         total = np.concatenate([[0], np.cumsum(self._weights[: self._offsets[-1]], dtype=np.int64)])
         return np.diff(total[self._offsets])
 
     def ngrams(self, weight: int, *, or_whole: bool = False) -> Hashes:
-        """With `or_whole`, a document too short for any n-gram is one itself."""
+        """Hash each document's n-grams of this weight. With `or_whole`, a document too short for any is one itself."""
         values, offsets = np.empty(self._offsets[-1], np.uint64), np.zeros_like(self._offsets)
         powers = np.cumprod(np.array([1] + [GOLDEN] * weight, np.uint64))
         _slide(self._hashes, self._weights, self._offsets, weight, or_whole, powers, values, offsets)

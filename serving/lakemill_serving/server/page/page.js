@@ -65,7 +65,8 @@ function showModels() {
     if (card.classList.contains("answered")) continue;
     const model = models.get(name);
     card.classList.toggle("absent", !model);
-    write(card, { weights: model && model.weights !== name ? model.weights : "", summary: model ? "Ready" : NO_CHALLENGER });
+    const ready = model?.erased ? "Ready. Marked erased: it may recite erased documents." : "Ready";
+    write(card, { weights: model && model.weights !== name ? model.weights : "", summary: model ? ready : NO_CHALLENGER });
   }
   element("go").disabled = running !== null || models.size === 0;
   element("stop").disabled = running === null;

@@ -1,0 +1,34 @@
+"""Fetching files from the Hugging Face Hub, through its local cache."""
+
+import os
+from pathlib import Path
+
+from lakemill.errors import LakemillError
+
+
+class HubError(LakemillError):
+    """The Hub did not give a file. The message is only the cause: the caller knows the setting and the remedy."""
+
+
+class UnknownRepository(HubError):
+    """The name is no repository that this user can read: it is misspelt, private or gated."""
+
+
+def fetch(repository: str, name: str, *, revision: str | None = None, cache_first: bool = False) -> Path | None:
+    """Download a file into the cache and return its path there, or None if the repository has no such file.
+
+    Without a `revision`, the Hub is asked for its newest. With `cache_first`, it is asked only about files that the
+    cache knows nothing of, so that later calls need no network and give the same answer.
+    """
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read when the library is imported
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        if cache_first and (cached := try_to_load_from_cache(repository, name, revision=revision)):
+            return Path(cached) if isinstance(cached, str) else None  # the cache also remembers a file's absence
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # those of the library, of its HTTP client and of the disk share no base
+        unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+        raise (UnknownRepository if unknown else HubError)(str(error).strip().partition("\n")[0]) from error

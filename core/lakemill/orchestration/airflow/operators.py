@@ -1,0 +1,145 @@
+"""The operators in lakemill's DAGs. None has a template field or a shell, so ids and parameters stay text."""
+
+import json
+import logging
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+from airflow.sdk import BaseOperator, BaseOperatorLink, Context
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
+
+from lakemill.errors import UsageError
+from lakemill.orchestration.airflow.trigger_form import prepare_arguments
+from lakemill.orchestration.placement import SECONDS_TO_SAVE
+from lakemill.pipeline.graph import stage_named
+from lakemill.registry.history import ACTOR_VARIABLE
+
+log = logging.getLogger(__name__)
+
+
+class StageOperator(BaseOperator):
+    """Runs `lakemill stage` for the stage that the task is named after."""
+
+    custom_operator_name = "lakemill stage"
+
+    def __init__(self, *, program: str, arguments: list[str], until: str | None, **options: Any) -> None:
+        super().__init__(**options)
+        self.program, self.arguments, self.until = program, arguments, until
+        self.outputs: dict[str, Any] = {}
+        self._process: subprocess.Popen[str] | None = None
+
+    def command(self, run_id: str, params: dict[str, Any]) -> list[str]:
+        # A pipeline's two DAGs can give their runs the same id.
+        run_id = f"ingest:{run_id}" if self.until else run_id
+        command = [self.program, "stage", self.task_id, f"--run-id={run_id}", "--json", *self.arguments]
+        if stage_named(self.task_id).begins_run:
+            command += [f"--until={self.until}"] if self.until else []
+            command += prepare_arguments(params)
+        return command
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        dag_run = context["dag_run"]
+        try:
+            command = self.command(context["run_id"], {**context["params"], **(dag_run.conf or {})})
+        except UsageError as error:
+            raise AirflowFailException(str(error)) from None
+        user = getattr(dag_run, "triggering_user_name", None)
+        status, result = self._call(command, actor=f"Airflow ({user})" if user else "Airflow")
+        if status != 0:
+            message = result.get("error") or f"lakemill ended with status {status}; see the log above."
+            raise (AirflowFailException if status == UsageError.exit_status else AirflowException)(message)
+        self.outputs = result["outputs"]
+        # For people to read in the UI; results travel through storage.
+        small = {key: value for key, value in self.outputs.items() if not isinstance(value, dict | list)}
+        return {"status": result["status"]} | small
+
+    def on_kill(self) -> None:
+        if self._process is not None and self._process.poll() is None:
+            self._process.terminate()
+            try:
+                self._process.communicate(timeout=SECONDS_TO_SAVE)
+            except (subprocess.TimeoutExpired, RuntimeError, ValueError):
+                self._process.kill()
+
+    def _call(self, command: list[str], actor: str) -> tuple[int, dict[str, Any]]:
+        with tempfile.TemporaryFile("w+") as output:
+            try:
+                self._process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=subprocess.PIPE,
+                    text=True,
+                    errors="replace",
+                    env=os.environ | {ACTOR_VARIABLE: actor},
+                )
+            except OSError as error:
+                raise AirflowFailException(
+                    f"Cannot run {self.program}: {error.strerror}. Give build_dags the executable that workers have."
+                ) from None
+            try:
+                for line in self._process.stderr or ():
+                    self.log.info("%s", line.rstrip())
+                status = self._process.wait()
+            finally:
+                self.on_kill()
+            output.seek(0)
+            return status, json.loads(output.read() or "{}")
+
+
+class MlflowRunLink(BaseOperatorLink):
+    name = "MLflow run"
+
+    def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
+        return getattr(operator, "outputs", {}).get("mlflow_url") or ""
+
+
+class LinkedStageOperator(StageOperator):
+    operator_extra_links = (MlflowRunLink(),)
+
+
+class AnnounceOperator(BaseOperator):
+    """Updates the pipeline's asset if rows were added, and is skipped otherwise."""
+
+    def execute(self, context: Context) -> None:
+        results = [context["ti"].xcom_pull(task_ids=name) or {} for name in sorted(self.upstream_task_ids)]
+        if not any(result.get("new_data") for result in results):
+            raise AirflowSkipException("No rows were added.")
+        context["outlet_events"][self.outlets[0]].extra = {"accepted": sum(r.get("accepted", 0) for r in results)}
+
+
+class BrokenConfigOperator(BaseOperator):
+    def __init__(self, *, problem: str, **options: Any) -> None:
+        super().__init__(**options)
+        self.problem = problem
+
+    def execute(self, context: Context) -> None:
+        raise AirflowFailException(self.problem)
+
+
+def failure_callback(url: str, pipeline: str) -> Callable[[Context], None]:
+    """Make the callback that posts to the webhook. Airflow calls it once a task has no retry left."""
+
+    def notify(context: Context) -> None:
+        task, error = context["ti"], str(context.get("exception") or "See the task's log.")[:2000]
+        payload = {
+            "text": f"lakemill: {task.task_id} of {pipeline} failed in run {task.run_id}. {error}",  # what Slack shows
+            "pipeline": pipeline,
+            "dag_id": task.dag_id,
+            "run_id": task.run_id,
+            "stage": task.task_id,
+            "error": error,
+        }
+        # A webhook's address is its secret, and httpx would log it.
+        logging.getLogger("httpx").setLevel(logging.WARNING)
+        try:
+            with httpx.Client(transport=httpx.HTTPTransport(retries=2), timeout=10) as client:
+                client.post(url, json=payload).raise_for_status()
+        except httpx.HTTPError as failure:
+            log.warning("airflow.failure_webhook did not take the notice (%s).", type(failure).__name__)
+
+    return notify

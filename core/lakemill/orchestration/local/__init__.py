@@ -1,0 +1,1 @@
+"""The Airflow and MLflow servers that `lakemill up` runs on this machine."""

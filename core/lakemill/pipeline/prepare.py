@@ -1,0 +1,64 @@
+"""The first stage: do the upkeep that is due, check everything that can be checked, and pin the inputs."""
+
+import logging
+
+from lakemill import extras
+from lakemill.lineage.erasures import write_missing_spares
+from lakemill.pipeline.graph import UPKEEP_HEADING
+from lakemill.pipeline.pins import write_pins
+from lakemill.pipeline.runs import Run
+from lakemill.pipeline.stage import Stage, StageContext
+from lakemill.pipeline.stage_loading import load_stage
+from lakemill.pipeline.upkeep import keep_up
+from lakemill.pipeline.verifying import check_before_work
+from lakemill.registry import retraining
+from lakemill.registry.connection import RegistryUnreachable
+from lakemill.registry.registry import Registry
+from lakemill.storage.artifacts import Prepared
+from lakemill.storage.home import Home
+from lakemill.storage.outcome import Outcome
+
+log = logging.getLogger(__name__)
+
+
+class Prepare(Stage[None]):
+    artifact = Prepared
+
+    def run(self, context: StageContext[None]) -> Outcome:
+        home = context.home
+        current = Run.open(home, context.run_id)
+        for spec in current.planned:
+            extras.require_for(spec.code)
+        problems = check_before_work(home, "the run")
+        write_missing_spares(home)
+        upkeep = keep_up(home)  # before the pins, so that it also happens while a source is broken
+        stages = {spec.name: load_stage(spec) for spec in current.planned}
+        pins = {name: stage.pin_format.dump_python(stage.pin(home), mode="json") for name, stage in stages.items()}
+        write_pins(current, pins)
+
+        needed = any(stage.needs_champion for stage in stages.values())
+        prepared = _pin_champion(home, context) if needed else Prepared()
+        champion, relation = prepared.champion, "continuing from" if prepared.continues else "the champion is"
+        start = prepared.recovery or (f"{relation} version {champion.version}" if champion else "")
+        unsound = "the home needs repair: see `lakemill verify`" if problems else ""
+        return Outcome(
+            outputs={"champion": champion.version if champion else None, "recovery": prepared.recovery},
+            details=prepared.model_dump(mode="json"),
+            summary="; ".join(filter(None, [start, unsound, upkeep and UPKEEP_HEADING + upkeep])),
+        )
+
+
+def _pin_champion(home: Home, context: StageContext[None]) -> Prepared:
+    if not home.root.is_local and not home.config.mlflow.tracking_uri:
+        log.warning(
+            "home is in S3, but the registry is a SQLite file under %s, which other machines cannot see. "
+            "Set mlflow.tracking_uri to a shared server.",
+            home.local_state,
+        )
+    try:
+        return retraining.choose_start(Registry(home), context.attempt)
+    except RegistryUnreachable as error:
+        if home.config.retrain.mode == "continue":
+            raise RegistryUnreachable(f"{error} retrain.mode is continue, so the run needs the champion.") from error
+        log.warning("%s Training goes ahead; its metrics are kept, and `register` sends them.", error)
+        return Prepared()

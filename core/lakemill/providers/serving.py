@@ -1,0 +1,86 @@
+"""What core asks of the `serving` package, beside its stages: generating, serving and looking inside a model."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from lakemill.config import Config
+from lakemill.storage.artifacts import Record
+
+LazyConfig = Callable[[], Config]  # called only if the model is a registered one
+
+
+class Continuation(Record):
+    model: str
+    version: int | None  # None for a folder or a Hugging Face id
+    prompt: str
+    text: str
+
+
+class Inspection(Protocol):
+    """What one `inspect` command found. Its `str` is a few lines for the terminal."""
+
+    @property
+    def warnings(self) -> list[str]: ...
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+    def to_html(self) -> str: ...
+
+
+class Interpreter(Protocol):
+    """The functions of `lakemill_serving.interpret`, as far as the command line uses them."""
+
+    def attention(self, model: str, prompt: str, *, heads: Sequence[str], config: LazyConfig) -> Inspection: ...
+
+    def attribution(self, model: str, prompt: str, *, answer: str, against: str, config: LazyConfig) -> Inspection: ...
+
+    def patch(
+        self,
+        model: str,
+        clean: Sequence[str],
+        corrupted: Sequence[str],
+        *,
+        answer: Sequence[str],
+        against: Sequence[str],
+        over: Sequence[str],
+        path_to: Sequence[str],
+        noise: bool,
+        config: LazyConfig,
+    ) -> Inspection: ...
+
+    def heads(
+        self,
+        model: str,
+        *,
+        patterns: Sequence[str],
+        prompts: Sequence[str],
+        target: list[list[float]] | None,
+        seed: int,
+        config: LazyConfig,
+    ) -> Inspection: ...
+
+    def ioi(self, model: str, *, prompts: int, threshold: float, seed: int, config: LazyConfig) -> Inspection: ...
+
+    def ccs(self, model: str, pairs: Path, *, seed: int, config: LazyConfig) -> Inspection: ...
+
+    def swap_graph(
+        self, model: str, component: str, *, prompts: Path | None, position: int, seed: int, config: LazyConfig
+    ) -> Inspection: ...
+
+
+class Serving(Protocol):
+    @abstractmethod
+    def generate(
+        self, ref: str, config: LazyConfig, prompt: str, *, max_tokens: int, temperature: float, seed: int
+    ) -> Continuation:
+        """Continue a prompt with the model that `ref` names."""
+
+    @abstractmethod
+    def serve(self, ref: str, config: Config | None, host: str, port: int) -> None:
+        """Run the HTTP server until a signal."""
+
+    @abstractmethod
+    def interpreter(self) -> Interpreter:
+        """Load the methods of `lakemill inspect`."""

@@ -1,0 +1,69 @@
+"""Users' own filters: functions from an Arrow array of texts to one boolean each, true to keep."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from lakemill.errors import UsageError
+from lakemill.storage.hashing import digest, file_digest
+
+
+@dataclass(frozen=True)
+class CustomFilter:
+    module: str  # an import path, or a file's path
+    name: str
+    source: str | None  # a file's code, which travels to the executors so that they need not see the file
+    version: str  # changes with the module's code
+
+    @classmethod
+    def load(cls, path: str) -> Self:
+        module, _, name = path.rpartition(":")
+        try:
+            source = Path(module).read_text(encoding="utf-8") if module.endswith(".py") else None
+            function = _function(module, name, source)
+            file = getattr(sys.modules.get(module), "__file__", None)
+        except Exception as error:
+            raise UsageError(
+                f"Cannot load {path}, of curate.custom_filters ({type(error).__name__}: {error}). Name a function "
+                "in an installed module or in a file beside the config."
+            ) from None
+        if not callable(function):
+            raise UsageError(f"{path}, of curate.custom_filters, is not a function. Name one.")
+        return cls(module, name, source, digest([name, source or [module, file and file_digest(file)]]))
+
+    def drops(self, texts: pa.Array) -> np.ndarray:
+        try:
+            answer = _function(self.module, self.name, self.source)(texts)
+            keep = np.asarray(answer)
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise UsageError(
+                f"The filter {self.name} failed at {frame.filename}:{frame.lineno} with {type(error).__name__}: "
+                f"{str(error)[:200]}. It is given a pyarrow array of strings. Correct it, or curate.custom_filters."
+            ) from None
+        if keep.dtype != bool or keep.shape != (len(texts),):
+            raise UsageError(
+                f"The filter {self.name} was given {len(texts):,} texts and returned {keep.size:,} values of type "
+                f"{keep.dtype}. Make it return one boolean for each text, true to keep it."
+            )
+        return ~keep
+
+
+@cache
+def _function(module: str, name: str, source: str | None) -> Callable[[pa.Array], Any]:
+    if source is None:
+        return getattr(import_module(module), name)
+    loaded = ModuleType(f"{Path(module).stem}_{digest(source)[:8]}")
+    loaded.__file__ = module
+    sys.modules[loaded.__name__] = loaded  # dataclasses look for it there
+    exec(compile(source, module, "exec"), loaded.__dict__)
+    return getattr(loaded, name)

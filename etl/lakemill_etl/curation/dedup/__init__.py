@@ -1,0 +1,1 @@
+"""Finding near-duplicates: MinHash signatures, and the clusters that they link."""

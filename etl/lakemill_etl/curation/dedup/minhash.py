@@ -1,0 +1,47 @@
+"""MinHash signatures, cut into bands. Two documents are near-duplicates if they agree on a whole band."""
+
+import hashlib
+
+import numpy as np
+
+from lakemill_etl.curation.rules import BANDS
+from lakemill_etl.curation.text.characters import Texts
+from lakemill_etl.curation.text.compiled import GOLDEN, compiled, mixed
+from lakemill_etl.curation.text.ngrams import WORD, Hashes, Words
+
+# A pair with Jaccard similarity s is found with probability 1 - (1 - s^10)^16: 99.9% at 0.9, and 0.17% at 0.4.
+_ROWS = 10
+_HASHES = BANDS * _ROWS
+_SHINGLE_WORDS = 5
+_FACTORS, _TERMS = np.frombuffer(hashlib.shake_128(b"lakemill").digest(8 * _HASHES), "<u4").reshape(2, -1) | 1
+
+
+def shingles(texts: Texts) -> Hashes:
+    return Words(texts).ngrams(_SHINGLE_WORDS * WORD, or_whole=True)
+
+
+def band_keys(hashes: Hashes) -> np.ndarray:
+    """Hash each band of each document's signature: [documents, BANDS] of uint64, zero for one without words."""
+    keys = np.zeros((len(hashes.offsets) - 1, BANDS), np.uint64)
+    _sign(hashes.values, hashes.offsets, _FACTORS, _TERMS, np.empty(_HASHES, np.uint32), keys)
+    return keys
+
+
+@compiled
+def _sign(
+    values: np.ndarray, offsets: np.ndarray, factors: np.ndarray, terms: np.ndarray, least: np.ndarray, keys: np.ndarray
+) -> None:
+    for document in range(len(keys)):
+        start, stop = offsets[document], offsets[document + 1]
+        if start == stop:
+            continue
+        for row in range(len(least)):
+            lowest, factor, term = np.uint32(0xFFFFFFFF), factors[row], terms[row]
+            for index in range(start, stop):  # the compiler turns this loop into vector instructions
+                lowest = min(lowest, np.uint32(np.uint32(values[np.uint64(index)]) * factor + term))
+            least[row] = lowest
+        for band in range(BANDS):
+            key = np.uint64(band + 1)
+            for row in range(band * _ROWS, (band + 1) * _ROWS):
+                key = mixed(key * GOLDEN + least[row])
+            keys[document, band] = key | np.uint64(1)

@@ -1,0 +1,1 @@
+"""Looking after the tables: health checks, and expiring what nothing needs."""

@@ -1,0 +1,433 @@
+"""`verify`, `repair` and `backup` on a home with a history. Each test starts from the same copy of it."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import mlflow.pyfunc
+import pyarrow.parquet as pq
+import pytest
+from typer.testing import CliRunner
+
+from lakemill.cli.main import app, explain
+from lakemill.errors import LakemillError
+from support.damage import SECRET, Project, forget_open_files
+from support.forensics import files_holding
+from support.kafka import Topic
+from support.pipelines import mlflow_client, paragraphs, write_documents
+
+
+@pytest.fixture(scope="module")
+def topic():
+    with Topic() as topic:
+        yield topic
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory, topic):
+    folder = tmp_path_factory.mktemp("recovery")
+    project = Project.lived_in(folder / "my project", topic)
+    return project.copy_to(folder / "saved"), project.folder, project.rows()
+
+
+@pytest.fixture
+def project(original):
+    saved, place, _ = original
+    return saved.copy_to(place)
+
+
+@pytest.fixture
+def rows(original):
+    return original[2]
+
+
+def path(uri):
+    return Path(uri.removeprefix("file://"))
+
+
+def data_file(project, table, source, holding=""):
+    files = (path(task.file.file_path) for task in project.table(table).scan(f"source = '{source}'").plan_files())
+    return next(file for file in files if any(holding in each for each in pq.read_table(file)["origin"].to_pylist()))
+
+
+def manifest_file(project, table):
+    table = project.table(table)
+    return path(table.current_snapshot().manifests(table.io)[0].manifest_path)
+
+
+def record(project, version=2):
+    records = (json.loads(file.read_text()) | {"file": file} for file in project.pipeline.glob("models/*.json"))
+    return next(each for each in records if each["version"] == version)
+
+
+def newest(project, pattern):
+    return max(project.pipeline.glob(pattern), key=lambda file: file.stat().st_mtime)
+
+
+def registered(project, name):
+    return next(project.home.glob(f"mlflow/artifacts/small/{record(project)['artifacts_id']}/artifacts/model")) / name
+
+
+def splits(project):
+    return Path(project.table("curated").properties["lakemill.splits"])
+
+
+KINDS = {
+    "marker": lambda p: p.home / "format.json",
+    "catalog": lambda p: p.home / "catalog.db",
+    "registry": lambda p: p.home / "mlflow/mlflow.db",
+    "raw metadata": lambda p: path(p.table("raw").metadata_location),
+    "raw manifest list": lambda p: path(p.table("raw").current_snapshot().manifest_list),
+    "raw manifest": lambda p: manifest_file(p, "raw"),
+    "lake rows": lambda p: data_file(p, "raw", "docs", "first.jsonl"),
+    "topic rows": lambda p: data_file(p, "raw", "news"),
+    "lake rejects": lambda p: data_file(p, "rejects", "docs"),
+    "topic rejects": lambda p: data_file(p, "rejects", "news"),
+    "rejects manifest": lambda p: manifest_file(p, "rejects"),
+    "lake ledger": lambda p: Path(p.table("raw").properties["lakemill.source.docs"]),
+    "topic ledger": lambda p: Path(p.table("raw").properties["lakemill.source.news"]),
+    "curated metadata": lambda p: path(p.table("curated").metadata_location),
+    "curated rows": lambda p: data_file(p, "curated", "docs"),
+    "dropped manifest list": lambda p: path(p.table("dropped").current_snapshot().manifest_list),
+    "split history": splits,
+    "split rows": lambda p: Path(json.loads(splits(p).read_text())["parts"][0]["uri"]),
+    "retired names": lambda p: newest(p, "retired/*/*.parquet"),
+    "erasure": lambda p: newest(p, "erasures/*.json"),
+    "erasure's spare": lambda p: newest(p, "erasure-spares/*.json"),
+    "champions": lambda p: p.pipeline / "history.json",
+    "model record": lambda p: record(p)["file"],
+    "run": lambda p: newest(p, "runs/*/run.json"),
+    "stage record": lambda p: newest(p, "runs/*/stages/train.json"),
+    "tokenizer": lambda p: Path(record(p)["tokenized"]["tokenizer"]),
+    "tokens": lambda p: Path(record(p)["tokenized"]["shards"][0]["prefix"] + ".bin"),
+    "token index": lambda p: Path(record(p)["tokenized"]["shards"][1]["prefix"] + ".idx"),
+    "token ids": lambda p: Path(record(p)["tokenized"]["shards"][0]["prefix"] + ".ids"),
+    "data plan": lambda p: Path(record(p)["trained"]["data_plan"]),
+    "metrics": lambda p: Path(record(p)["trained"]["metrics"]),
+    "checkpoint": lambda p: Path(record(p)["trained"]["checkpoints"][-1]["uri"]) / "rank-00000.safetensors",
+    "checkpoint manifest": lambda p: Path(record(p)["trained"]["checkpoints"][-1]["uri"]) / "manifest.json",
+    "export": lambda p: Path(record(p)["trained"]["export"]) / "model.safetensors",
+    "registered weights": lambda p: registered(p, "data/huggingface/model.safetensors"),
+    "MLflow's wrapper": lambda p: registered(p, "MLmodel"),
+}
+# Their absence is no damage: `gc` deletes them too, or the next run writes them.
+SAVING_WORK = {
+    "manifest": lambda p: newest(p, "stages/evaluate/*/manifest.json"),
+    "last inputs": lambda p: p.pipeline / "stages/curate/latest.json",
+    "last ingest": lambda p: p.pipeline / "ingested/ingest_lake.json",
+    "pin": lambda p: newest(p, "runs/*/pins/ingest_stream.json"),
+}
+
+
+def truncate(file):
+    forget_open_files()
+    os.truncate(file, file.stat().st_size // 2)
+
+
+def delete(file):
+    forget_open_files()
+    file.unlink()
+
+
+def versions(project):
+    listed = project.cli("models", "list")
+    return [(row["version"], row["bits_per_byte"], "champion" in row["aliases"], row["erased"]) for row in listed]
+
+
+@pytest.mark.parametrize(
+    ("kind", "harm"),
+    [(kind, harm) for kind in KINDS for harm in (delete, truncate)] + [(kind, truncate) for kind in SAVING_WORK],
+)
+def test_verify_names_a_harmed_file_and_after_repair_the_pipeline_runs(project, rows, kind, harm):
+    before = versions(project)
+    harm(file := (KINDS | SAVING_WORK)[kind](project))
+
+    found = project.cli("verify", status=1)
+    assert not found["ok"]
+    assert any(str(file) in each["what"] and "lakemill repair --yes" in each["remedy"] for each in found["problems"])
+
+    assert project.cli("repair", "--yes")["ok"]
+    assert project.rows() == rows
+    assert project.run().status == "up_to_date"  # so nothing was trained again
+    assert (project.rows(), versions(project)) == (rows, before)
+    assert project.cli("verify", "--deep") == {"ok": True, "problems": []}
+
+
+COMMANDS = [
+    ["status"],
+    ["data", "dump", "raw"],
+    ["data", "report"],
+    ["trace", "doc", "first-5"],
+    ["trace", "step", "1"],
+    ["trace", "model"],
+    ["models", "history"],
+    ["models", "show", "2"],
+    ["generate", "The", "--max-tokens", "1"],
+    ["gc"],
+    ["run"],
+    ["erase", "--doc", "first-5", "--yes"],
+]
+
+
+EVERY_CASE = [(kind, harm) for kind in KINDS for harm in (delete, truncate)]
+SOME_CASES = [
+    *((kind, delete) for kind in ("registry", "model record", "registered weights")),
+    *((kind, truncate) for kind in ("catalog", "raw metadata", "raw manifest", "token ids")),
+]
+
+
+@pytest.mark.parametrize(("kind", "harm"), EVERY_CASE if os.environ.get("LAKEMILL_EVERY_DAMAGE") else SOME_CASES)
+def test_a_command_that_meets_a_harmed_file_names_it_with_the_remedy(project, kind, harm):
+    harm(file := KINDS[kind](project))
+    wrong = {}
+    for command in COMMANDS:
+        outcome = CliRunner().invoke(app, [*command, "-c", str(project.config), "--json"])
+        if outcome.exit_code:
+            said = outcome.stdout if isinstance(outcome.exception, SystemExit) else str(explain(outcome.exception))
+            if str(file) not in said or "lakemill repair" not in said or "Traceback" in said:
+                wrong[" ".join(command)] = said[-400:]
+    assert not wrong, json.dumps(wrong, indent=1)
+
+
+def test_an_erasure_does_not_take_a_lost_registry_for_an_empty_one(project):
+    delete(KINDS["registry"](project))
+    with pytest.raises(LakemillError, match=r"mlflow\.db is missing"):
+        project.cli("erase", "--doc", "first-5", "--yes")
+
+
+def test_a_sound_home_passes_and_neither_command_changes_it(project):
+    before = project.files()
+    assert project.cli("verify", "--deep")["ok"]
+    assert project.cli("repair", "--yes") == {"ok": True, "mended": [], "lost": [], "problems": []}
+    assert project.files() == before
+
+
+@pytest.mark.parametrize("kind", ["catalog", "lake rows", "lake ledger", "registry"])
+def test_runs_and_gc_refuse_a_damaged_home_and_repair_only_lists_without_yes(project, kind):
+    delete(file := KINDS[kind](project))
+    warehouse = {each for each in project.files() if "warehouse" in each.parts}
+    for work in (project.run, lambda: project.cli("gc"), lambda: project.cli("stream")):
+        with pytest.raises(LakemillError, match="lakemill repair") as refusal:
+            work()
+        assert str(file) in str(refusal.value)
+    assert str(file) in project.cli("repair")["problems"][0]["what"]
+    assert {each for each in project.files() if "warehouse" in each.parts} == warehouse
+    assert not file.exists()
+
+
+@pytest.mark.parametrize("kind", ["lake rows", "curated rows", "tokens", "checkpoint", "registered weights"])
+def test_only_the_deep_form_sees_a_changed_byte(project, rows, kind):
+    file = KINDS[kind](project)
+    whole = file.read_bytes()
+    middle = len(whole) // 2
+    file.write_bytes(whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :])
+    assert project.cli("verify")["ok"]
+    (problem,) = project.cli("verify", "--deep", status=1)["problems"]
+    assert str(file) in problem["what"]
+    assert "--deep" in problem["remedy"]
+    assert project.cli("repair", "--yes", "--deep")["ok"]
+    assert project.rows() == rows
+    if kind in ("tokens", "registered weights"):
+        assert file.read_bytes() == whole
+
+
+def test_repair_says_beforehand_and_afterwards_which_rows_no_source_has(project, rows):
+    delete(data_file(project, "raw", "docs", "gone.jsonl"))
+    assert "gives up the rows of gone.jsonl" in project.cli("repair")["problems"][0]["remedy"]
+    assert '5 rows of gone.jsonl, which source "docs" no longer has.' in project.cli("repair", "--yes")["lost"]
+    assert project.rows() == [[row for row in rows[0] if "gone.jsonl" not in row["origin"]], rows[1]]
+    project.run(until="curate")
+
+
+def test_repair_counts_the_messages_that_a_topic_no_longer_has(project, rows):
+    file = data_file(project, "raw", "news")
+    lost = pq.read_table(file)["origin"].to_pylist()
+    delete(file)
+    with Topic() as emptied:
+        docs, news = project.settings()["sources"]
+        project.change_config(sources=[docs, news | {"kafka": emptied.settings}])
+        said = [line for line in project.cli("repair", "--yes")["lost"] if "messages" in line]
+    assert sum(int(line.split()[0]) for line in said) == len(lost)
+    assert project.rows()[0] == [row for row in rows[0] if row["origin"] not in lost]
+
+
+def test_a_commit_whose_metadata_is_lost_is_made_again_though_its_file_has_left_the_lake(project):
+    write_documents(project.folder / "lake/brief.jsonl", paragraphs()[200:203])
+    project.run(until="ingest_lake")
+    (project.folder / "lake/brief.jsonl").unlink()
+    rows = project.rows()
+    delete(path(project.table("raw").metadata_location))
+    assert project.cli("repair", "--yes")["ok"]
+    assert project.rows() == rows
+
+
+def test_a_catalog_restored_by_itself_is_brought_up_to_date(project):
+    old = (project.home / "catalog.db").read_bytes()
+    for number in (200, 201):
+        write_documents(project.folder / f"lake/{number}.jsonl", [paragraphs()[number]])
+        project.run(until="ingest_lake")
+    rows = project.rows()
+    forget_open_files()
+    (project.home / "catalog.db").write_bytes(old)
+    assert "is older than the table raw" in project.cli("verify", status=1)["problems"][0]["what"]
+    project.cli("repair", "--yes")
+    assert project.rows() == rows
+
+
+def test_a_lost_blocklist_stops_everything_until_it_is_given_up_by_name(project):
+    erasure = newest(project, "erasures/*.json").stem
+    for file in project.pipeline.glob("erasure*/*.json"):
+        file.unlink()
+    delete(data_file(project, "raw", "docs", "second.jsonl"))
+    result = project.cli("repair", "--yes", status=1)
+    assert f"--forget-erasure {erasure}" in result["problems"][0]["remedy"]
+    with pytest.raises(LakemillError, match=erasure):
+        project.run()
+    assert not files_holding(project.home, SECRET)
+
+    result = project.cli("repair", "--yes", "--forget-erasure", erasure)
+    assert f"The blocklist of erasure {erasure}" in result["lost"][0]
+    project.run(until="ingest_lake")
+
+
+def test_damaged_records_neither_block_an_erasure_nor_keep_its_text(project):
+    text = paragraphs()[5]
+    for kind in ("run", "stage record", "champions", "erasure"):
+        truncate(KINDS[kind](project))
+    for file in (newest(project, "runs/*/stages/curate.json"), SAVING_WORK["manifest"](project)):
+        file.write_text(f'{{"quoted": "{text[:80]}')
+    (project.pipeline / "set-aside").mkdir()
+    shutil.copy(data_file(project, "raw", "docs", "first.jsonl"), project.pipeline / "set-aside")
+    assert project.cli("erase", "--doc", "first-5", "--yes")["erased"]
+    assert not files_holding(project.home, text[:80])
+    assert project.run(until="curate").status == "succeeded"
+
+
+def test_a_version_whose_record_and_run_are_gone_is_written_off_once(project):
+    record(project, 1)["file"].unlink()
+    shutil.rmtree(project.pipeline / "runs")
+    assert "What version 1 read" in project.cli("repair", "--yes")["lost"][0]
+    assert project.cli("verify")["ok"]
+    assert 1 in project.cli("erase", "--doc", "first-5")["affected_models"]
+
+
+def test_gc_keeps_the_lineage_of_a_deleted_version_that_has_a_descendant(project):
+    mlflow_client(project.config).delete_model_version("small", "1")
+    project.cli("gc", "--set", "keep={versions: 1, runs: 1}")
+    assert project.cli("verify")["ok"]
+    assert project.cli("erase", "--doc", "first-5")["unchecked"] == []
+
+
+def test_a_restored_registry_keeps_numbers_marks_and_the_way_back(project):
+    project.cli("erase", "--doc", "first-5", "--yes")
+    client = mlflow_client(project.config)
+    tags = {number: client.get_model_version("small", number).tags for number in ("1", "2")}
+    before, history = versions(project), project.cli("models", "history")
+    delete(project.home / "mlflow/mlflow.db")
+    project.cli("repair", "--yes")
+    assert (versions(project), project.cli("models", "history")) == (before, history)
+    for number, old in tags.items():
+        version = client.get_model_version("small", number)
+        assert version.tags.items() <= old.items()
+        assert version.tags.get("erased") == old.get("erased")
+        assert len(client.get_metric_history(version.run_id, "loss")) == 4
+        assert "model_card.md" in [file.path for file in client.list_artifacts(version.run_id)]
+
+
+def works_alone(project, rows, traced):
+    """The home is up to date, answers as it did, and goes on to a third version."""
+    assert project.cli("verify", "--deep")["ok"]
+    assert project.run().status == "up_to_date"
+    assert project.rows() == rows
+    assert project.cli("trace", "doc", "first-5") == traced
+    for name in ("raw", "curated"):
+        table = project.table(name)
+        assert all(table.scan(snapshot_id=each.snapshot_id).to_arrow() for each in table.snapshots())
+    source = mlflow_client(project.config).get_model_version("small", "2").source
+    assert source.startswith(project.home.as_uri())
+    return source
+
+
+def test_a_copy_never_touches_the_original_and_works_once_adopted(project, rows, tmp_path):
+    traced, before = project.cli("trace", "doc", "first-5"), project.files()
+    copy = project.copy_to(tmp_path / "100% a copy")
+    untouched = copy.files()
+    for command in (["run"], ["stream"], ["gc"], ["erase", "--doc", "first-5", "--yes"], ["models", "promote", "1"]):
+        with pytest.raises(LakemillError, match="lakemill repair --yes"):
+            copy.cli(*command)
+    assert copy.files() == untouched
+    assert str(project.home) in copy.cli("verify", status=1)["problems"][0]["what"]
+
+    assert copy.cli("repair", "--yes")["lost"] == []
+    works_alone(copy, rows, traced)
+    write_documents(copy.folder / "lake/third.jsonl", paragraphs()[200:230])
+    result = copy.run()
+    assert result.stages["prepare"].summary.startswith("continuing from version 2")
+    assert result.stages["register"].outputs["version"] == 3
+    copy.cli("erase", "--doc", "first-5", "--yes")
+    copy.cli("gc")
+    assert copy.cli("verify")["ok"]
+    assert project.files() == before
+
+
+def test_a_moved_project_keeps_the_rows_of_files_that_had_left_its_lake(project, rows, tmp_path):
+    traced = project.cli("trace", "doc", "first-5")
+    forget_open_files()
+    moved = Project(project.folder.rename(tmp_path / "moved"))
+    moved.cli("repair", "--yes")
+    source = works_alone(moved, rows, traced)
+    assert mlflow.pyfunc.load_model(source).predict(["The"], params={"max_new_tokens": 2})
+    assert not project.folder.exists()
+    assert all("/repairs/" in file for file in files_holding(moved.home, str(project.home)))
+
+
+def test_a_copy_does_not_take_over_the_originals_registry_server(project, tmp_path):
+    project.change_config(mlflow={"tracking_uri": f"sqlite:///{tmp_path}/shared.db"})
+    shutil.copy(project.home / "mlflow/mlflow.db", tmp_path / "shared.db")
+    project.run(until="prepare")
+    copy = project.copy_to(tmp_path / "copy")
+    assert "has the same mlflow.tracking_uri" in copy.cli("repair", "--yes", status=1)["problems"][0]["remedy"]
+
+
+def test_a_backup_beside_a_stream_restores_to_each_message_once(project, rows, tmp_path):
+    texts = paragraphs()[200:]
+    with Topic() as busy:
+        source = {"name": "busy", "kafka": busy.settings}
+        sources = [*project.settings()["sources"], source]
+        project.change_config(sources=sources, ingest={"commit_seconds": 0.05})
+        stream = subprocess.Popen([sys.executable, "-m", "lakemill", "stream", "-c", project.config])
+        sender = threading.Thread(
+            target=lambda: [(busy.send([(0, None, json.dumps({"text": t}))]), time.sleep(0.02)) for t in texts[:150]]
+        )
+        try:
+            busy.send([(0, None, json.dumps({"text": texts[150]}))])
+            deadline = time.monotonic() + 120
+            while "lakemill.source.busy" not in project.table("raw").properties:
+                assert stream.poll() is None
+                assert time.monotonic() < deadline
+                time.sleep(0.1)
+            sender.start()
+            result = project.cli("backup", tmp_path / "backup")
+            sender.join()
+        finally:
+            stream.send_signal(signal.SIGTERM)
+            assert stream.wait(60) == 0
+        assert "erase later" in result["notes"][0]
+        with pytest.raises(LakemillError, match="not empty"):
+            project.cli("backup", tmp_path / "backup")
+
+        forget_open_files()
+        shutil.rmtree(project.home)
+        project.change_config(home=str(tmp_path / "backup"))
+        project.home = tmp_path / "backup"
+        assert project.cli("repair", "--yes", "--deep")["lost"] == []
+        project.run(until="ingest_stream")
+    found = project.table("raw").scan("source = 'busy'").to_arrow()["text"].to_pylist()
+    assert sorted(found) == sorted(texts[:151])
+    assert [row for row in project.rows()[0] if row["source"] != "busy"] == rows[0]

@@ -1,0 +1,1 @@
+"""Random histories of a pipeline, played with faults and compared with a simple model."""

@@ -1,0 +1,1 @@
+"""What each rank runs: the job that it is given, one training step, and the loop around it."""

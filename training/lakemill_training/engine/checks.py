@@ -1,0 +1,84 @@
+"""Refusing a layout that cannot train the model. Plain arithmetic, so that it can be asked without torch."""
+
+import math
+
+from lakemill.config.training import Parallel, Train
+from lakemill.errors import UsageError
+from lakemill_training.models.architecture import Architecture
+from lakemill_training.parallel.divisors import divisors, nearest, nearest_multiples
+
+
+def check_graphs(train: Train, parallel: Parallel, *, cuda: bool) -> None:
+    """Refuse CUDA graphs where they cannot be captured. `cuda` says whether the ranks have GPUs, or may have."""
+    if not train.cuda_graphs:
+        return
+    if not cuda:
+        raise UsageError(
+            "train.cuda_graphs is true, but this run would train on the CPU. "
+            "Set it to false, or train where CUDA has a GPU for each rank."
+        )
+    if parallel.pipeline > 1:
+        raise UsageError(
+            f"train.cuda_graphs cannot capture parallel.pipeline {parallel.pipeline}, whose schedule interleaves "
+            "micro-batches from the host. Set parallel.pipeline to 1, or train.cuda_graphs to false."
+        )
+    if parallel.zero >= 2 and parallel.data * parallel.context > 1:
+        raise UsageError(
+            f"train.cuda_graphs cannot capture parallel.zero {parallel.zero}, which frees and allocates weights during "
+            "a pass. Set parallel.zero to 1, or train.cuda_graphs to false."
+        )
+
+
+def check_batch(train: Train, parallel: Parallel) -> None:
+    """Refuse a layout that does not divide the batch or the sequence."""
+    batch, data, micro = train.global_batch, parallel.data, train.micro_batch
+    if batch % data:
+        raise UsageError(
+            f"parallel.data is {data}, which does not divide train.global_batch ({batch}). Use "
+            f"{nearest(data, divisors(batch))}, or set train.global_batch to {nearest_multiples(batch, data * micro)}."
+        )
+    if batch // data % micro:
+        each = f"train.global_batch ({batch})" if data == 1 else f"the {batch // data} sequences of each data rank"
+        raise UsageError(
+            f"train.micro_batch is {micro}, which does not divide {each}. Use {nearest(micro, divisors(batch // data))}"
+            f", or set train.global_batch to {nearest_multiples(batch, data * micro)}."
+        )
+    pieces = parallel.context * (parallel.tensor if parallel.sequence else 1)
+    if train.seq_len % pieces:
+        cutters = [f"parallel.context {parallel.context}"] if parallel.context > 1 else []
+        cutters += [f"parallel.sequence at parallel.tensor {parallel.tensor}"] if pieces > parallel.context else []
+        raise UsageError(
+            f"train.seq_len is {train.seq_len}, which cannot be cut into {pieces} equal parts for "
+            f"{' and '.join(cutters)}. Use {nearest_multiples(train.seq_len, pieces)}."
+        )
+
+
+def check_model(model: Architecture, train: Train, parallel: Parallel) -> None:
+    """Refuse a layout that does not divide the model, or that cannot run it as `train` asks."""
+    check_graphs(train, parallel, cuda=train.device != "cpu")
+    tensor = parallel.tensor
+    split = {"heads": model.heads, "key-value heads": model.kv_heads, "FFN channels": model.ffn_hidden}
+    for what, count in split.items():
+        if count % tensor:
+            raise UsageError(
+                f"parallel.tensor is {tensor}, but the model has {count} {what}. "
+                f"Use {nearest(tensor, divisors(math.gcd(*split.values())))}."
+            )
+    if (heads := model.heads // tensor) % parallel.context:
+        raise UsageError(
+            f"parallel.context is {parallel.context}, but the model has {heads} heads"
+            f"{' on each tensor rank' if tensor > 1 else ''}. "
+            f"Use {nearest(parallel.context, divisors(math.gcd(heads, train.seq_len)))}."
+        )
+    if parallel.pipeline > model.layers:
+        raise UsageError(
+            f"parallel.pipeline is {parallel.pipeline}, but the model has {model.layers} layers. "
+            f"Use {model.layers} or fewer."
+        )
+    if model.family == "gpt2" and train.seq_len > model.positions:
+        raise UsageError(
+            f"train.seq_len is {train.seq_len}, but the model has learned only {model.positions} positions. "
+            f"Use {model.positions} or less."
+        )
+    if model.family == "gpt2" and model.positions < tensor:
+        raise UsageError(f"train.seq_len is {train.seq_len}, less than parallel.tensor. Use {tensor} or more.")

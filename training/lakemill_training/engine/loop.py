@@ -1,0 +1,105 @@
+"""The training loop of one rank, from its first weights to its last checkpoint."""
+
+import json
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+
+from lakemill.errors import Interrupted, LakemillError
+from lakemill.indexed.samples import Samples
+from lakemill.storage.fencing import Permit, holding
+from lakemill_training.checkpoint.saver import Saver
+from lakemill_training.checkpoint.store import CheckpointStore
+from lakemill_training.engine.job import Job, JobListener
+from lakemill_training.engine.meter import Meter
+from lakemill_training.engine.sample_losses import LossRecorder
+from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.huggingface.weights import PretrainedWeights
+from lakemill_training.models.initialization import RandomWeights
+from lakemill_training.parallel.mesh import Mesh
+from lakemill_training.sync.pusher import Pusher
+
+
+def train(job: Job, mesh: Mesh, dtype: torch.dtype, listener: JobListener, told_to_stop: Callable[[], bool]) -> None:
+    """Train to the job's last step. Every rank calls this; if any is told to stop, all save and raise Interrupted."""
+    with holding(Permit(job.locate(job.permit[0]), job.permit[1])) if job.permit else nullcontext():
+        _train(job, mesh, dtype, listener, told_to_stop)
+
+
+def _train(job: Job, mesh: Mesh, dtype: torch.dtype, listener: JobListener, told_to_stop: Callable[[], bool]) -> None:
+    settings, plan = job.train, job.data
+    store = CheckpointStore(job.locate(job.checkpoints), plan.content_id)
+    trainer = Trainer(job.model, settings, job.parallel, mesh, dtype)
+    history = _load(job, trainer, store)
+    if trainer.compiled and mesh.world.rank == 0:
+        listener.note("The first step compiles the model, which takes up to a minute. train.compile: false skips that.")
+    samples = Samples(plan.streams, plan.seq_len, plan.seed, job.locate, mmap=settings.reader == "mmap")
+    validation = _validation_batches(job, trainer)
+    saver = Saver(store, mesh.world, settings.keep_checkpoints, listener.checkpoint)
+    losses = LossRecorder(
+        job.locate(job.sample_losses) if job.sample_losses and mesh.world.rank == 0 else None, history
+    )
+    pusher = Pusher(job.sync, job.model, job.locate, mesh.world, listener.note) if job.sync else None
+    meter = Meter(mesh, dtype, plan.global_batch * plan.seq_len, job.model.flops_per_token(plan.seq_len))
+
+    steps = range(len(history) + 1, settings.steps + 1)
+    for step, tokens in zip(steps, samples.read_ahead(map(trainer.samples, steps)), strict=True):
+        _check_ids(tokens, job.model.vocab, step)
+        result = trainer.step(step, tokens)
+        figures, stopping = meter.finish(told_to_stop())
+        values = {"loss": result.loss, "grad_norm": result.grad_norm, "lr": result.lr} | figures
+        values |= losses.add(result.loss, result.sample_losses)
+        last = step == settings.steps
+        if validation and (last or step % settings.validate_every == 0):
+            loss, targets = torch.stack([trainer.evaluate(batch) for batch in validation]).sum(0).tolist()
+            values["val_loss"] = loss / targets
+        history.append(json.dumps({"step": step} | values))
+        if mesh.world.rank == 0:
+            listener.metrics(step, values)
+
+        saver.check()
+        if last or stopping or step % settings.checkpoint_every == 0:
+            losses.save(step)
+            saver.save(step, trainer.optimizer.state(), history)
+        if stopping and not last:
+            saver.wait()
+            raise Interrupted(f"Training was told to stop, and saved step {step}. Run it again to go on from there.")
+        if pusher:
+            pusher.after_step(step, trainer.optimizer, last=last)
+        meter.start()
+    saver.wait()
+    if pusher:
+        pusher.finish()
+
+
+def _load(job: Job, trainer: Trainer, store: CheckpointStore) -> list[str]:
+    """Give the trainer its state. Returns the metrics line of each step that is already taken."""
+    if job.resume:
+        checkpoint = store.open(job.resume)
+        trainer.optimizer.load(checkpoint, job.resume)
+        return checkpoint.metrics().decode().splitlines()
+    if job.origin:
+        trainer.optimizer.load(PretrainedWeights(job.origin.fetch(job.locate), job.model))
+    else:
+        trainer.optimizer.load(RandomWeights(job.model, job.train.seed))
+    return []
+
+
+def _validation_batches(job: Job, trainer: Trainer) -> list[np.ndarray]:
+    """This rank's part of a fixed sample of the held-out text, in which no token comes twice."""
+    plan = job.data
+    if plan.validation is None:
+        return []
+    samples = Samples([plan.validation], plan.seq_len, 0, job.locate, mmap=job.train.reader == "mmap")
+    count = min(job.train.validation_batches, -(-plan.validation.tokens // (plan.seq_len * plan.global_batch)))
+    return [samples.read(trainer.samples(batch + 1), once=True) for batch in range(count)]
+
+
+def _check_ids(tokens: np.ndarray, vocab: int, step: int) -> None:
+    if not 0 <= tokens.min() <= tokens.max() < vocab:
+        raise LakemillError(
+            f"Step {step} read token ids outside the model's vocabulary of {vocab:,}. "
+            "Build the shards again with the model's tokenizer."
+        )

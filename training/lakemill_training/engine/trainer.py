@@ -1,0 +1,138 @@
+"""One rank's model and optimizer, and the step that all ranks take together."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lakemill.config.training import Parallel, Train
+from lakemill.errors import LakemillError
+from lakemill_training.engine.checks import check_graphs
+from lakemill_training.engine.compiling import should_compile
+from lakemill_training.engine.cuda_graphs import GraphedStage
+from lakemill_training.models.architecture import Architecture
+from lakemill_training.models.transformer import Transformer
+from lakemill_training.optim.adamw import ShardedAdamW
+from lakemill_training.optim.data_parallel import DataParallel
+from lakemill_training.optim.schedule import learning_rate
+from lakemill_training.optim.zero import Replicated
+from lakemill_training.parallel.collectives import all_reduce_
+from lakemill_training.parallel.mesh import Mesh
+from lakemill_training.parallel.pipeline import OneStage, Pipeline
+from lakemill_training.parallel.randomness import sample_keys
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The figures of one training step, which are the same on every rank."""
+
+    loss: float
+    grad_norm: float
+    lr: float
+    sample_losses: np.ndarray  # [global_batch], nats a token, in the order of the samples' numbers
+
+
+class Trainer:
+    """Holds one rank's part of the model and the optimizer, and takes training steps.
+
+    The weights are undefined until `optimizer.load`. It computes in `dtype`, and keeps masters in at least fp32.
+    """
+
+    def __init__(self, model: Architecture, train: Train, parallel: Parallel, mesh: Mesh, dtype: torch.dtype) -> None:
+        check_graphs(train, parallel, cuda=mesh.device.type == "cuda")
+        self._train, self._mesh = train, mesh
+        self._rows = train.global_batch // parallel.data
+        master = torch.promote_types(dtype, torch.float32)
+        sharded = parallel.zero >= 2 and mesh.replicas.size > 1
+        with torch.device("meta"):
+            self.model = Transformer(
+                model,
+                mesh,
+                sequence=parallel.sequence,
+                dropout=train.dropout,
+                recompute=train.recompute,
+                dtype=master if sharded else dtype,
+            )
+        placements = self.model.placements()
+        replicas: DataParallel
+        if sharded:
+            from lakemill_training.optim.fully_sharded import FullySharded  # slow to import
+
+            replicas = FullySharded(self.model, self.model.blocks.values(), mesh, dtype, stage=parallel.zero)
+        else:
+            # `to_empty` would do the same, after seconds of importing the compiler.
+            blank = {each.name: torch.empty(each.box.shape, dtype=dtype, device=mesh.device) for each in placements}
+            self.model.load_state_dict(blank, assign=True)
+            replicas = Replicated(self.model, mesh.replicas, master, partition=parallel.zero == 1)
+        self.optimizer = ShardedAdamW(placements, replicas, mesh, train)
+        self.compiled = should_compile(model, train, parallel, mesh.device.type)
+        if self.compiled:
+            self.model.fuse()
+        self._stages = OneStage(self.model, train)
+        if train.cuda_graphs:
+            self._stages = GraphedStage(self.model, train)
+        elif parallel.pipeline > 1:
+            self._stages = Pipeline(self.model, model.hidden, train, parallel, mesh, dtype)
+
+    def samples(self, batch: int) -> range:
+        """The numbers of the samples that this rank reads for a global batch, which counts from 1."""
+        first = (batch - 1) * self._train.global_batch + self._mesh.data.rank * self._rows
+        return range(first, first + self._rows)
+
+    def backward(self, step: int, tokens: np.ndarray) -> tuple[Tensor, list[Tensor]]:
+        """Run both passes on `tokens`, [its samples, seq_len + 1]. Returns this rank's loss terms and gradients."""
+        if not self.model.training:
+            self.model.train()
+        # A replayed graph runs no hook, so its gradients are reduced after the last backward pass.
+        self.optimizer.replicas.begin(None if self._train.cuda_graphs else self._rows // self._train.micro_batch)
+        return self._run(step, tokens), self.optimizer.total_gradients()
+
+    def enqueue_step(self, step: int, tokens: np.ndarray) -> Tensor:
+        """Queue a whole step on the device, without waiting for it. Gives each sample's summed loss, then the norm."""
+        losses, gradients = self.backward(step, tokens)
+        totals = all_reduce_(torch.cat([losses, self.optimizer.squared_norm(gradients)]), self._mesh.world)
+        self.optimizer.step(gradients, totals[-1].sqrt_(), learning_rate(self._train, step))
+        return totals
+
+    def step(self, step: int, tokens: np.ndarray) -> StepResult:
+        totals = self.enqueue_step(step, tokens).cpu().numpy()
+        sample_losses, norm = totals[:-1] / self._train.seq_len, float(totals[-1])
+        loss = float(sample_losses.mean())
+        if not math.isfinite(loss + norm):
+            raise LakemillError(
+                f"Training diverged at step {step}: the loss is {loss:.4g} and the gradient norm is {norm:.4g}. "
+                "Lower train.lr, or lengthen train.warmup_steps."
+            )
+        return StepResult(loss, norm, learning_rate(self._train, step), sample_losses)
+
+    @torch.no_grad()
+    def evaluate(self, tokens: np.ndarray) -> Tensor:
+        """The summed loss and the number of targets of a global batch, in which -1 is padding."""
+        self.model.eval()
+        mesh = self._mesh
+        totals = torch.zeros(2, dtype=torch.float64, device=mesh.device)
+        with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():  # too short to repay it
+            totals[0] = self._run(1, tokens).sum()
+        if mesh.is_last_stage and mesh.tensor.rank == 0 and mesh.context.rank == 0:
+            totals[1] = int(np.count_nonzero(tokens[:, 1:] >= 0))
+        return all_reduce_(totals, mesh.world)
+
+    def _run(self, step: int, tokens: np.ndarray) -> Tensor:
+        """This rank's contribution to the summed loss of each sample of the global batch."""
+        mesh = self._mesh
+        ids = self._upload(torch.from_numpy(tokens))
+        inputs, targets = (x.chunk(mesh.context.size, 1)[mesh.context.rank] for x in (ids[:, :-1], ids[:, 1:]))
+        keys = self._upload(sample_keys(self._train.seed, self.samples(step)))
+        mine = self._stages.run(inputs.clamp(min=0).contiguous(), targets, keys)
+        losses = torch.zeros(mesh.data.size, self._rows, dtype=torch.float64, device=mesh.device)
+        if mine is not None and mesh.tensor.rank == 0:
+            losses[mesh.data.rank] = mine
+        return losses.flatten()
+
+    def _upload(self, values: Tensor) -> Tensor:
+        """A copy from pinned memory is only queued; from any other, the host would wait for the device."""
+        device = self._mesh.device
+        return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values

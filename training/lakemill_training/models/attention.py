@@ -1,0 +1,65 @@
+"""Causal self-attention, split by heads among the tensor ranks and, for the product itself, the context ranks."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lakemill_training.models.architecture import Architecture
+from lakemill_training.parallel.collectives import split_heads, split_sequence
+from lakemill_training.parallel.layers import ColumnParallelLinear, RowParallelLinear, project_together
+from lakemill_training.parallel.mesh import Mesh
+
+Rotation = tuple[Tensor, Tensor]
+
+# All but the fallback, which builds the sequence x sequence matrix.
+_TILED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+
+
+def rotation(model: Architecture, positions: Tensor, dtype: torch.dtype) -> Rotation:
+    """The cosines and signed sines of RoPE, each [sequence, 1, 1, head_dim]. Channel `i` pairs with `i + half`."""
+    steps = torch.arange(0, model.head_dim, 2, dtype=torch.float64, device=positions.device)
+    frequencies = model.rope_base ** (-steps / model.head_dim)
+    if scaling := model.rope_scaling:
+        kept: Tensor | float = 0.0
+        if scaling["rope_type"] == "llama3":  # fast channels keep their speed, and the middle ones are blended
+            turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
+            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / scaling["factor"])
+    angles = positions[:, None, None, None] * frequencies
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, model: Architecture, mesh: Mesh, **options: Any) -> None:
+        super().__init__()
+        self._head_dim, self._context, self._rotate = model.head_dim, mesh.context, _rotate
+        inner, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
+        self.query = ColumnParallelLinear(model.hidden, inner, **options)
+        self.key = ColumnParallelLinear(model.hidden, kv, **options)
+        self.value = ColumnParallelLinear(model.hidden, kv, **options)
+        self.out = RowParallelLinear(inner, model.hidden, **options)
+
+    def forward(self, x: Tensor, rotary: Rotation | None) -> Tensor:
+        # Each is [sequence, batch, heads, head_dim].
+        q, k, v = (y.unflatten(2, (-1, self._head_dim)) for y in project_together(x, self.query, self.key, self.value))
+        if rotary:
+            # As a view, `v` would keep the unrotated queries and keys in memory.
+            q, k, v = self._rotate(q, *rotary), self._rotate(k, *rotary), v.contiguous()
+        # Shared heads are repeated when they cannot be dealt out evenly, and for CUDA's fp32 kernel, which has none.
+        repeats = q.shape[2] // k.shape[2]
+        if repeats > 1 and (k.shape[2] % self._context.size or (q.is_cuda and q.dtype == torch.float32)):
+            k, v = k.repeat_interleave(repeats, 2), v.repeat_interleave(repeats, 2)
+        q, k, v = (split_heads(y, self._context).permute(1, 2, 0, 3) for y in (q, k, v))
+        with sdpa_kernel(_TILED):
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
+        return self.out(split_sequence(mixed.permute(2, 0, 1, 3), self._context).flatten(2))

@@ -1,0 +1,28 @@
+"""What a family's file declares: how Hugging Face names and configures that kind of model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lakemill_training.models.architecture import Architecture
+
+ConfigJson = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Family:
+    model_class: str  # in `transformers`
+    # Hugging Face's name for each module of `Architecture.shapes`. Modules that share one are stacked by rows.
+    modules: Mapping[str, str]
+    # The keys of config.json that change the mathematics, with the values that we compute. The first is the default.
+    options: Mapping[str, tuple[Any, ...]]
+    # The Architecture's fields from a config.json, given the model's name for errors. A missing key raises KeyError.
+    from_config: Callable[[ConfigJson, str], dict[str, Any]]
+    to_config: Callable[[Architecture], ConfigJson]  # the keys beyond those that every family has
+    tied_by_default: bool = False
+    transposed: bool = False  # a block's matrices are stored as [inputs, outputs]
+
+
+def rope_parameters(config: ConfigJson) -> dict[str, Any]:
+    """Find the RoPE settings, which transformers 4 and 5 keep under different keys."""
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}

@@ -1,0 +1,45 @@
+"""Converting between an Architecture and a Hugging Face `config.json`, for transformers 4 and 5 alike."""
+
+from typing import Any
+
+from lakemill.errors import UsageError
+from lakemill_training.models.architecture import Architecture
+from lakemill_training.models.families import FAMILIES
+from lakemill_training.models.families.family import rope_parameters
+
+
+def from_config(config: dict[str, Any], name: str) -> Architecture:
+    kind: Any = config.get("model_type")
+    if kind not in FAMILIES:
+        known = " or ".join(FAMILIES)
+        raise UsageError(f'{name} has model_type "{kind}", which cannot be trained here. Use a {known} model.')
+    family, rope = FAMILIES[kind], rope_parameters(config)
+    for key, allowed in {**family.options, "quantization_config": (None,), "auto_map": (None,)}.items():
+        if (value := (config | rope).get(key)) is not None and value not in allowed:
+            raise UsageError(f"{name} has {key} = {value!r}, which is not supported. Use a model without that option.")
+    try:
+        shape = family.from_config(config, name)
+        tokens = {"bos_id": config.get("bos_token_id"), "eos_id": config.get("eos_token_id")}
+        tied = config.get("tie_word_embeddings", family.tied_by_default)
+        return Architecture(family=kind, vocab=config["vocab_size"], tied=tied, **shape, **tokens)
+    except KeyError as error:
+        raise UsageError(f"The config.json of {name} has no {error}. Restore the model's own file.") from None
+    except (ValueError, TypeError, ZeroDivisionError):
+        raise UsageError(f"The config.json of {name} has sizes that are not numbers above zero. Restore it.") from None
+
+
+def token_ids(model: Architecture) -> dict[str, Any]:
+    return {"bos_token_id": model.bos_id, "eos_token_id": model.eos_id}
+
+
+def to_config(model: Architecture) -> dict[str, Any]:
+    family = FAMILIES[model.family]
+    common = token_ids(model) | {
+        "architectures": [family.model_class],
+        "model_type": model.family,
+        "vocab_size": model.vocab,
+        "tie_word_embeddings": model.tied,
+        "torch_dtype": "float32",  # transformers 4
+        "dtype": "float32",
+    }
+    return common | family.to_config(model)

@@ -1,0 +1,62 @@
+"""Writing a Hugging Face folder from a checkpoint. It needs no ranks, and holds one file's tensors at a time."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lakemill_training.disk import save_tensors
+from lakemill_training.models.architecture import Architecture
+from lakemill_training.models.huggingface.config import to_config, token_ids
+from lakemill_training.models.huggingface.names import HuggingFaceTensor, stored_tensors
+from lakemill_training.models.huggingface.weights import INDEX, SINGLE
+from lakemill_training.parallel.boxes import Box, TensorSource
+
+FILE_BYTES = 4 << 30
+
+
+def export(weights: TensorSource, model: Architecture, tokenizer: Path, folder: Path) -> None:
+    """Write the model into `folder`, with a copy of every file in the folder `tokenizer`."""
+    for file in tokenizer.rglob("[!.]*"):
+        if file.is_file():
+            copy = folder / file.relative_to(tokenizer)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+
+    groups = _group(stored_tensors(model))
+    names = [f"model-{number + 1:05d}-of-{len(groups):05d}.safetensors" for number in range(len(groups))]
+    for name, group in zip(names if len(groups) > 1 else [SINGLE], groups, strict=True):
+        save_tensors({key: assemble(weights, stored) for key, stored in group.items()}, folder / name)
+    if len(groups) > 1:
+        files = {key: name for name, group in zip(names, groups, strict=True) for key in group}
+        _write(folder / INDEX, {"metadata": {"total_size": 4 * model.parameters}, "weight_map": files})
+
+    end = model.eos_id[0] if isinstance(model.eos_id, list) else model.eos_id
+    _write(folder / "generation_config.json", token_ids(model) | {"pad_token_id": end})
+    _write(folder / "config.json", to_config(model))
+
+
+def _group(tensors: dict[str, HuggingFaceTensor]) -> list[dict[str, HuggingFaceTensor]]:
+    groups: list[dict[str, HuggingFaceTensor]] = []
+    room = 0
+    for key, stored in tensors.items():
+        size = 4 * math.prod(stored.shape)
+        if size > room:
+            groups.append({})
+            room = FILE_BYTES
+        groups[-1][key] = stored
+        room -= size
+    return groups
+
+
+def assemble(weights: TensorSource, stored: HuggingFaceTensor) -> np.ndarray:
+    """Build one of Hugging Face's tensors from our parameters, in float32."""
+    rows = np.concatenate([weights.read(name, Box.whole(shape)) for name, shape in stored.parts.items()])
+    return np.ascontiguousarray(rows.T if stored.transposed else rows, np.float32)
+
+
+def _write(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,16 @@
+"""What a model tells its optimizer about each parameter, so that neither imports the other."""
+
+from dataclasses import dataclass
+
+from lakemill_training.parallel.boxes import Box
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How one of a rank's parameters relates to the dense model's."""
+
+    name: str
+    box: Box
+    split: bool  # among the tensor ranks; if not, each has a copy
+    partial: bool  # each tensor rank gets only part of its gradient
+    tied: bool  # the first and the last stage each have a copy

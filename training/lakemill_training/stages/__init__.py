@@ -1,0 +1,1 @@
+"""The `train` stage. Its process plans, launches and exports; only the ranks import torch."""

@@ -1,0 +1,76 @@
+"""The `train` stage as the engine sees it: its fingerprint, when it waits, and what `gc` may free of it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lakemill.pipeline.results import StoredResults
+from lakemill.pipeline.stage import CachedStage, StageContext
+from lakemill.registry import retraining
+from lakemill.storage import Location
+from lakemill.storage.artifacts import FittedTokenizer, Tokenized, Trained, TrainingResult
+from lakemill.storage.hashing import digest
+from lakemill.storage.home import Home
+from lakemill.storage.outcome import Outcome
+from lakemill.storage.problems import Problem, Survey
+from lakemill_training.stages.pinned import Pinned
+
+
+class TrainModel(CachedStage[Pinned]):
+    artifact = TrainingResult
+    version = 1
+    needs_champion = True
+    gc_kind = "training"
+
+    def pin(self, home: Home) -> Pinned:
+        from lakemill_training.stages import preflight
+
+        return preflight.pin(home)
+
+    def identity(self, context: StageContext[Pinned]) -> dict[str, Any]:
+        config = context.config
+        shards = context.result(Tokenized).shards
+        parts = context.pinned.identity() | {
+            "train": config.train.recipe(),
+            "model": config.model.hashed(exclude={"from_"}),
+            "weights": {source.name: source.weight for source in config.sources},
+            "shards": digest(sorted([shard.source, shard.split, shard.content_id] for shard in shards)),
+            "tokenizer": context.content_id(FittedTokenizer),
+        }
+        if "indexed" in parts:
+            parts["validation_fraction"] = config.curate.validation_fraction
+        if context.parent:
+            parts |= {"parent": context.parent.model_id, "replay": config.retrain.replay}
+        return parts
+
+    def reuse(self, context: StageContext[Pinned], outcome: Outcome) -> bool:
+        trained = outcome.read(Trained)
+        folder = context.home.locate(trained.export)
+        names = {child.name for child in folder.children()}
+        whole = {"config.json", "tokenizer.json"} <= names and any(name.endswith(".safetensors") for name in names)
+        return whole and all(context.home.locate(uri).exists() for uri in (trained.metrics, *trained.held_out_files))
+
+    def reason_to_skip(self, context: StageContext[Pinned]) -> str | None:
+        return retraining.reason_to_wait(
+            context.home,
+            context.champion,
+            parent=context.parent,
+            shards=context.result(Tokenized).shards,
+            fixed_inputs=context.pinned.fixed_inputs(context.content_id(FittedTokenizer)),
+        )
+
+    def run(self, context: StageContext[Pinned]) -> Outcome:
+        from lakemill_training.stages import running
+
+        return running.run(context)
+
+    def problems(self, stored: StoredResults, survey: Survey) -> Iterator[Problem]:
+        from lakemill_training.stages import checking
+
+        return checking.problems(stored, survey)
+
+    def bulk(self, part: Location) -> Iterator[Location]:
+        """Yield checkpoints and weights: MLflow has the model, and lineage needs only the plan and metrics."""
+        if part.name == "checkpoints":
+            yield part
+        else:
+            yield from (part.at(file.uri) for file in part.walk() if file.uri.endswith((".bin", ".safetensors")))
