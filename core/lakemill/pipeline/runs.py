@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, Literal
 
 from lakemill.errors import UsageError
-from lakemill.pipeline.graph import STAGES, StageSpec, stages_until
+from lakemill.pipeline.graph import STAGES, StageSpec, ancestors, stages_until
 from lakemill.storage import Location
 from lakemill.storage.artifacts import Record
 from lakemill.storage.hashing import digest
@@ -157,13 +157,21 @@ class Run:
         self._record_file(stage).write_bytes(record.model_dump_json(indent=1).encode())
 
     def records(self) -> dict[str, StageRecord]:
-        """Read the stages' records. A damaged one counts as a failure, whose error names the file."""
-        stored = {file.name for file in (self.folder / "stages").children()}
-        return {
-            stage.name: read_hint(file, StageRecord) or StageRecord(status="failed", error=str(DamagedFile.at(file)))
-            for stage in self.stages
-            if (file := self._record_file(stage.name)).name in stored
-        }
+        """Read the stages' records. A damaged or lost one counts as a failure, whose error names the file."""
+        records = {}
+        for name, file in self.record_files().items():
+            try:
+                records[name] = read_record(file, StageRecord)
+            except DamagedFile as error:
+                records[name] = StageRecord(status="failed", error=str(error))
+        return records
+
+    def record_files(self) -> dict[str, Location]:
+        """Name the records that the run should have: those that are stored, and those that they waited for."""
+        names = {file.name for file in (self.folder / "stages").children()}
+        stored = [stage for stage in self.stages if self._record_file(stage.name).name in names]
+        begun = {each.name for stage in stored for each in (stage, *ancestors(stage))}
+        return {stage.name: self._record_file(stage.name) for stage in self.stages if stage.name in begun}
 
     def result(self, records: dict[str, StageRecord] | None = None) -> RunResult:
         records = {name: self._checked(name, record) for name, record in (records or self.records()).items()}

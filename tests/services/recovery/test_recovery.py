@@ -309,6 +309,15 @@ def test_damaged_records_neither_block_an_erasure_nor_keep_its_text(project):
     assert project.run(until="curate").status == "succeeded"
 
 
+@pytest.mark.parametrize("harm", [delete, truncate])
+def test_an_erasure_drops_the_samples_of_a_run_that_no_longer_says_what_it_trained(project, harm):
+    harm(file := newest(project, f"runs/{record(project)['run_id']}-*/stages/train.json"))
+    evaluation = file.with_name("evaluate.json")
+    assert json.loads(evaluation.read_text())["outcome"]["details"]["samples"]
+    assert project.cli("erase", "--doc", "first-5", "--yes")["erased"]
+    assert json.loads(evaluation.read_text())["outcome"]["details"]["samples"] == []
+
+
 def test_a_version_whose_record_and_run_are_gone_is_written_off_once(project):
     record(project, 1)["file"].unlink()
     shutil.rmtree(project.pipeline / "runs")

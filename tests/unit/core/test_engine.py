@@ -10,7 +10,7 @@ import lakemill
 from lakemill import extras
 from lakemill.pipeline import engine
 from lakemill.pipeline.engine import begin_run, rejoin_run, run_stage
-from lakemill.pipeline.graph import stage_named
+from lakemill.pipeline.graph import STAGES, stage_named
 from lakemill.pipeline.runs import Run
 from lakemill.pipeline.stage import CachedStage, Stage
 from lakemill.providers.loading import load_etl
@@ -173,3 +173,18 @@ def test_a_stalled_attempt_leaves_its_retrys_record_and_result_alone(stages, con
     assert run.records()["curate"] == retries[0] and run.result().status == "succeeded"
     folder = retries[0].outcome.outputs["folder"]
     assert Path(folder, "result").exists() and curate(config()).outputs["folder"] == folder
+
+
+@pytest.mark.parametrize("name", [stage.name for stage in STAGES[:-1]])
+def test_a_run_that_lost_a_stages_record_names_it_and_is_not_taken_for_unfinished(stages, config, name):
+    run = Run.open(Home.open(config()), lakemill.run(config()).run_id)
+    (file := Path(run.folder.uri, "stages", f"{name}.json")).unlink()
+    result = run.result()
+    assert (result.status, result.error) == ("failed", f"{file} is missing. Run `lakemill repair`.")
+
+
+def test_a_stage_that_ends_before_its_sibling_begins_leaves_no_record_missing(stages, config):
+    run = begin_run(config(), "r")
+    for name in ("prepare", "ingest_stream"):
+        run_stage(run, stage_named(name))
+    assert (run.result().status, list(run.records())) == ("unfinished", ["prepare", "ingest_stream"])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from lakemill.pipeline.cache import MANIFEST, Manifest
-from lakemill.pipeline.graph import STAGES, ancestors
+from lakemill.pipeline.graph import STAGES
 from lakemill.pipeline.pins import read_pin, shared_folder
 from lakemill.pipeline.results import StoredResults
 from lakemill.pipeline.runs import RUN_FILE, Run, RunSpec, StageRecord
@@ -12,7 +12,7 @@ from lakemill.pipeline.stage_loading import load_stage
 from lakemill.storage import Location
 from lakemill.storage.home import Home
 from lakemill.storage.problems import Problem, Repairs, Survey
-from lakemill.storage.records import REPAIR, DamagedFile, read_hint
+from lakemill.storage.records import REPAIR, DamagedFile, read_hint, read_record
 
 
 def problems(survey: Survey) -> Iterator[Problem]:
@@ -40,21 +40,16 @@ def _damaged_manifests(home: Home) -> list[Location]:
 
 
 def _run_flaw(survey: Survey, folder: Location) -> str | None:
-    stored = {file.name.removesuffix(".json"): file for file in (folder / "stages").children()}
     spec = read_hint(folder / RUN_FILE, RunSpec)
     if spec is None:
         if (folder / RUN_FILE).exists():
             return f"{folder / RUN_FILE} is damaged."
-        return f"{folder / RUN_FILE} is missing." if stored else None
-    run, records = Run(survey.home, spec), {name: read_hint(file, StageRecord) for name, file in stored.items()}
-    for stage in (stage for stage in run.stages if stage.name in stored):
-        if records[stage.name] is None:
-            return f"{stored[stage.name]} is damaged."
-        if absent := [each.name for each in ancestors(stage) if each in run.stages and each.name not in stored]:
-            return f"{folder / 'stages' / absent[0]}.json is missing."
-    if not any(record and record.done for record in records.values()):
-        return None  # its pins are yet to be written
+        return f"{folder / RUN_FILE} is missing." if (folder / "stages").children() else None
+    run = Run(survey.home, spec)
     try:
+        records = {name: read_record(file, StageRecord) for name, file in run.record_files().items()}
+        if not any(record.done for record in records.values()):
+            return None  # its pins are yet to be written
         for stage in run.planned:
             record = records.get(stage.name)
             if not (record and record.done):  # a finished stage needs its pin no more
