@@ -9,6 +9,7 @@ EXTRAS = {
     "etl": ("pyspark", "pyiceberg", "pyarrow", "tokenizers", "numba"),
     "training": ("torch", "safetensors", "mlflow"),
     "serving": ("torch", "transformers", "mlflow", "fastapi"),
+    "tasks": ("lm_eval",),
     "airflow": ("airflow",),
     "s3": ("boto3",),
     "kubernetes": ("kubernetes",),

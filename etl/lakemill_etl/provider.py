@@ -39,6 +39,23 @@ class EtlProvider(Etl):
 
         return preview(file, ReadOptions.of(source, Ingest()))
 
+    def read_documents(self, home: Home, source: Source) -> Iterator[PreviewedDocument | PreviewedReject]:
+        from lakemill_etl.ingestion.side_files import read_documents
+
+        return read_documents(home, source)
+
+    def read_records(self, file: Location) -> Iterator[tuple[int, dict[str, Any]]]:
+        from lakemill_etl.ingestion.side_files import read_records
+
+        return read_records(file)
+
+    def held_out_files(self, home: Home) -> list[str]:
+        from lakemill_etl.curation.split.assignment import VALIDATION
+        from lakemill_etl.tables.store import existing_table
+
+        found = existing_table(home, "curated")
+        return [part.uri for part in found[0].parts(found[1]) if part.partition[1] == VALIDATION] if found else []
+
     def dump(self, home: Home, table: str) -> Iterator[dict[str, Any]]:
         from lakemill_etl.report.inspection import dump
 

@@ -1,4 +1,4 @@
-"""When to retrain, what to promote, and the services around a pipeline."""
+"""When to retrain, what to keep, and the services around a pipeline."""
 
 from typing import Annotated, Literal
 
@@ -63,23 +63,6 @@ class Retrain(Section):
     allow_erased_parent: bool = False
     """Continue from a champion that has read [erased](erasure.md) documents, and let the gate promote the result over
     it. Otherwise such a run starts from a clean ancestor, or afresh."""
-
-
-class Evaluate(Section):
-    max_megabytes_per_source: Positive = 2.0
-    """How much of each source's held-out text is scored."""
-    prompts: list[str] = ["The", "In the", "This is"]
-    """The prompts of the model card's samples."""
-    head_scores: bool = False
-    """Also score every attention head, and [log the scores](inspect.md#comparing-versions-in-mlflow) to the MLflow
-    run."""
-
-
-class Gate(Section):
-    max_source_regression: Annotated[float, Field(ge=0)] = 0.02
-    """How far above the champion's the bits per byte may be on any source, on old data or on new data. 0.02 is 2%."""
-    confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
-    """The one-sided confidence with which the overall gain must be above zero."""
 
 
 class Mlflow(Section):

@@ -7,7 +7,8 @@ from pydantic import Field, field_validator
 
 from lakemill.config.curation import Curate, Tokenizer
 from lakemill.config.deployment import Aws, Cluster, Kubernetes
-from lakemill.config.operations import S3, Airflow, Evaluate, Gate, Keep, Mlflow, Retrain
+from lakemill.config.evaluation import Evaluate, Gate
+from lakemill.config.operations import S3, Airflow, Keep, Mlflow, Retrain
 from lakemill.config.section import Name, Place, Section
 from lakemill.config.serving import Serve, Sync
 from lakemill.config.sources import Catalog, Ingest, Source, Spark
@@ -38,11 +39,11 @@ class Config(Section):
     parallel: Parallel = Parallel()
     """The [layout of ranks](training.md#parallel-layouts). A run has `tensor × context × data × pipeline` of them."""
     evaluate: Evaluate = Evaluate()
-    """How a trained model is [scored](registry.md#scoring)."""
+    """How a trained model is [scored](evaluation.md)."""
     retrain: Retrain = Retrain()
     """When and how models are [retrained](operations.md#retraining)."""
     gate: Gate = Gate()
-    """What a version must show to become the champion. See [The gate](registry.md#the-gate)."""
+    """What a version must show to become the champion. See [The gate](gate.md)."""
     keep: Keep = Keep()
     """What [`gc`](operations.md#freeing-storage) keeps."""
     catalog: Catalog = Catalog()

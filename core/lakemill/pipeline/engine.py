@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 from lakemill import extras, secrets
@@ -20,6 +21,7 @@ from lakemill.pipeline.pins import read_pin
 from lakemill.pipeline.runs import Run, RunSpec, StageRecord, stage_purpose
 from lakemill.pipeline.stage import CachedStage, Stage, StageContext
 from lakemill.pipeline.stage_loading import load_stage
+from lakemill.pipeline.suites import pinned_suites
 from lakemill.pipeline.verifying import diagnose
 from lakemill.providers.loading import load_etl, name_documents
 from lakemill.storage import Location, fencing
@@ -137,6 +139,7 @@ def _context(run: Run, spec: StageSpec, stage: Stage[Any], earlier: dict[str, St
         upstream=upstream,
         champion=prepared.champion,
         parent=prepared.parent,
+        suites=cache(lambda: pinned_suites(run)),
         data_report=lambda: load_etl().data_report(run.home, upstream),
         name_documents=name_documents,
     )

@@ -71,6 +71,15 @@ def read_pin(run: Run, stage: str, pin_format: TypeAdapter[PinT]) -> PinT:
         raise DamagedFile.at(file, state) from None
 
 
+def delete_pin(home: Home, name: str) -> None:
+    """Delete one pin of every run, and the shared values that no other pin names. The caller holds every lease."""
+    for info in list(home.runs.walk()):
+        if info.uri.endswith((f"/pins/{name}.json", f"/pins/{name}{_SHARING}")):
+            home.locate(info.uri).delete()
+    for info in unused_shared_files(home, []):
+        home.locate(info.uri).delete()
+
+
 def unused_shared_files(home: Home, going: list[Run]) -> list[FileInfo]:
     """List the shared values that no run names, but for the `going` ones. The caller holds the lease of `prepare`."""
     stored, used = list(shared_folder(home).walk()), set()

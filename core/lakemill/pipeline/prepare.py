@@ -1,6 +1,7 @@
 """The first stage: do the upkeep that is due, check everything that can be checked, and pin the inputs."""
 
 import logging
+from typing import Any
 
 from lakemill import extras
 from lakemill.lineage.erasures import write_missing_spares
@@ -9,6 +10,7 @@ from lakemill.pipeline.pins import write_pins
 from lakemill.pipeline.runs import Run
 from lakemill.pipeline.stage import Stage, StageContext
 from lakemill.pipeline.stage_loading import load_stage
+from lakemill.pipeline.suites import SUITES_PIN, has_suites, read_suites
 from lakemill.pipeline.upkeep import keep_up
 from lakemill.pipeline.verifying import check_before_work
 from lakemill.registry import retraining
@@ -33,8 +35,7 @@ class Prepare(Stage[None]):
         write_missing_spares(home)
         upkeep = keep_up(home)  # before the pins, so that it also happens while a source is broken
         stages = {spec.name: load_stage(spec) for spec in current.planned}
-        pins = {name: stage.pin_format.dump_python(stage.pin(home), mode="json") for name, stage in stages.items()}
-        write_pins(current, pins)
+        warnings = _pin(current, stages)
 
         needed = any(stage.needs_champion for stage in stages.values())
         prepared = _pin_champion(home, context) if needed else Prepared()
@@ -42,10 +43,31 @@ class Prepare(Stage[None]):
         start = prepared.recovery or (f"{relation} version {champion.version}" if champion else "")
         unsound = "the home needs repair: see `lakemill verify`" if problems else ""
         return Outcome(
-            outputs={"champion": champion.version if champion else None, "recovery": prepared.recovery},
+            outputs={
+                "champion": champion.version if champion else None,
+                "recovery": prepared.recovery,
+                "warnings": warnings,
+            },
             details=prepared.model_dump(mode="json"),
             summary="; ".join(filter(None, [start, unsound, upkeep and UPKEEP_HEADING + upkeep])),
         )
+
+
+def _pin(run: Run, stages: dict[str, Stage[Any]]) -> list[str]:
+    """Store what each stage pins, and the suites if one needs them. Returns the warnings, once they are logged."""
+    pins, warnings = {}, []
+    for name, stage in stages.items():
+        pinned = stage.pin(run.home)
+        pins[name] = stage.pin_format.dump_python(pinned, mode="json")
+        warnings += stage.warnings(pinned)
+    if has_suites(run.home) and any(stage.needs_suites for stage in stages.values()):
+        suites = read_suites(run.home)
+        pins[SUITES_PIN] = suites.model_dump(mode="json")
+        warnings += suites.warnings
+    write_pins(run, pins)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return warnings
 
 
 def _pin_champion(home: Home, context: StageContext[None]) -> Prepared:

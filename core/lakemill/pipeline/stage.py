@@ -23,6 +23,7 @@ from lakemill.storage.artifacts import Artifact, Champion, InUse
 from lakemill.storage.home import Home
 from lakemill.storage.outcome import ArtifactT, Outcome
 from lakemill.storage.problems import Problem, Survey
+from lakemill.storage.suites import Suites
 
 PinT = TypeVar("PinT")
 
@@ -43,6 +44,7 @@ class StageContext(Generic[PinT]):
     started: datetime = field(default_factory=lambda: datetime.now(UTC))  # when the run began, before any pin
     forced: bool = False  # by --force: reuse no earlier file
     confirm_lease: Callable[[], None] = lambda: None  # call before changing anything outside `home`, such as an alias
+    suites: Callable[[], Suites] = Suites  # reads the reference text and the tasks that `prepare` pinned
     # Core answers these two from the tables, so that no other package has to know of ETL.
     data_report: Callable[[], str] = lambda: ""  # renders this run's data report
     name_documents: DocumentNamer = lambda home, snapshot_id, wanted: {}
@@ -73,11 +75,16 @@ class Stage(ABC, Generic[PinT]):
 
     artifact: ClassVar[type[Artifact]] = Artifact  # the type of its result, whose `in_use` tells `gc` what to keep
     needs_champion: ClassVar[bool] = False  # then `prepare` looks it up, for `context.champion` and `context.parent`
+    needs_suites: ClassVar[bool] = False  # then `prepare` reads them, for `context.suites`
     writes_tables: ClassVar[bool] = False  # then `gc` expires no snapshot while it runs
 
     def pin(self, home: Home) -> PinT:
         """Check what can be checked when the run begins, and fix the inputs that could change before this stage."""
         return cast(PinT, None)
+
+    def warnings(self, pinned: PinT) -> list[str]:
+        """Say what `pin` found that does not stop the run. `prepare` logs it, and the closing summary repeats it."""
+        return []
 
     @abstractmethod
     def run(self, context: StageContext[PinT]) -> Outcome:

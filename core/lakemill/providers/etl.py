@@ -98,6 +98,18 @@ class Etl(Protocol):
         """Read one file as ingestion would read it for `source`."""
 
     @abstractmethod
+    def read_documents(self, home: Home, source: Source) -> Iterator[PreviewedDocument | PreviewedReject]:
+        """Read all the files of a source with a path, and store nothing. A file that is skipped gives a reject."""
+
+    @abstractmethod
+    def read_records(self, file: Location) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield each row of a user's file, after its line or row number. Raises UsageError at the first bad one."""
+
+    @abstractmethod
+    def held_out_files(self, home: Home) -> list[str]:
+        """List the files of `curated` that hold the held-out documents now. There is none before the first curation."""
+
+    @abstractmethod
     def dump(self, home: Home, table: str) -> Iterator[dict[str, Any]]:
         """Yield a table's rows, each with the table's own columns."""
 

@@ -41,6 +41,7 @@ class CurationInputs(Record):
 class CurateDocuments(CachedStage[CurationInputs]):
     artifact = CurationResult
     version = 2
+    needs_suites = True
     writes_tables = True
 
     def pin(self, home: Home) -> CurationInputs:
@@ -55,6 +56,8 @@ class CurateDocuments(CachedStage[CurationInputs]):
         settings = context.config.curate
         unused = set() if settings.filters == "gopher" else {"gopher"}
         by_content = context.pinned.model_dump() | {"exclude": digest(sorted(settings.exclude))}
+        if texts := context.suites().texts():
+            by_content["suites"] = digest(sorted(texts))
         return {
             "documents": {name: source.content_id for name, source in _landed(context).items()},
             "keyed": sorted(source.name for source in context.config.sources if source.kafka and source.kafka.keyed),
@@ -150,16 +153,18 @@ def _examiner(context: StageContext[CurationInputs]) -> Examiner:
     custom, overlap = [CustomFilter.load(path) for path in settings.custom_filters], None
     if _pinned(items, custom) != context.pinned:
         raise LakemillError("An evaluation file or a custom filter changed after this run began. Start a new run.")
-    if settings.decontaminate:
+    protected = sorted({*items, *context.suites().texts()})
+    if settings.decontaminate or protected:
         from lakemill_etl.curation.annotators.overlap import SHORTEST_ITEM, Overlap  # numba takes a second to load
 
-        overlap = Overlap.of(items, settings.decontaminate_words)
-        if not overlap.ngrams:
+        overlap = Overlap.of(protected, settings.decontaminate_words)
+        asked_for = overlap if protected == items else Overlap.of(items, settings.decontaminate_words)
+        if settings.decontaminate and not asked_for.ngrams:
             raise UsageError(
                 f"No text in the files of curate.decontaminate has {min(SHORTEST_ITEM, settings.decontaminate_words)} "
                 "words, so nothing could match. Check the files, or lower curate.decontaminate_words."
             )
-    return Examiner(settings, tuple(custom), overlap, context.pinned.decontaminate)
+    return Examiner(settings, tuple(custom), overlap, digest(protected))
 
 
 def _earlier_parts(tables: Tables, curated: Table, version: str) -> list[PartFile]:

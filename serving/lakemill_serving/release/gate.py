@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lakemill.config.operations import Gate
+from lakemill.config.evaluation import Gate
 from lakemill.storage.artifacts import Record
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from scipy.stats import bootstrap
 from tokenizers import ByteLevelBPETokenizer
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from lakemill.config.operations import Gate
+from lakemill.config.evaluation import Gate
 from lakemill_serving.evaluation.held_out import HeldOutDocument
 from lakemill_serving.evaluation.scoring import Scores, score
 from lakemill_serving.lakemill_generation import generate
