@@ -5,9 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from lakemill.config.kafka import Kafka as Kafka
 from lakemill.config.section import Count, Name, Place, Positive, Section, Share
 
-Format = Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "text", "lines", "html"]
+Format = Literal[
+    "auto", "jsonl", "json", "csv", "tsv", "parquet", "text", "lines", "html",
+    "warc", "wet", "pdf", "docx", "pptx", "ipynb", "excel", "avro", "orc",
+]  # fmt: skip
 
 
 def _encoding(value: str) -> str:
@@ -26,9 +30,10 @@ def _delimiter(value: str) -> str:
     return value
 
 
-def _topic(value: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", value):
-        raise ValueError('should be the name of one topic: letters, digits, ".", "_" and "-"')
+def _csv_character(value: Any) -> str:
+    value = "none" if value is None or value is False or value == "" else "\\" if value == "backslash" else value
+    if value not in ("auto", "none") and (not isinstance(value, str) or len(value) != 1 or value in "\r\n"):
+        raise ValueError("should be auto, none, backslash or one character")
     return value
 
 
@@ -71,27 +76,6 @@ class Catalog(Section):
         return self
 
 
-class Kafka(Section):
-    bootstrap_servers: Text | Annotated[list[Text], Field(min_length=1)]
-    """The brokers, each as `host:port`. One string may hold several, separated by commas."""
-    topic: Annotated[str, AfterValidator(_topic)]
-    """The name of one topic."""
-    value: Literal["json", "text"] = "json"
-    """`json` takes the source's `text_field` from each value, and `text` takes the whole value. Both are UTF-8."""
-    keyed: bool = True
-    """A message replaces the earlier ones with its key. **Set `false` if keys only choose a partition.**"""
-    group: Text | None = None
-    """The consumer group that offsets are mirrored to, for lag monitors; lakemill never reads it. By default
-    `lakemill.PIPELINE.SOURCE`."""
-    on_data_loss: Literal["stop", "continue"] = "stop"
-    """What to do when [unread messages are gone](kafka.md#lost-messages), or the topic was recreated."""
-    timeout_seconds: Positive = 15.0
-    """How long a broker may stay silent before that is an error. `stream` asks every 5 seconds."""
-    client: dict[str, Any] = {}
-    """Options of kafka-python's `KafkaConsumer`. Give files by absolute path. `isolation_level` is `read_committed`
-    unless set."""
-
-
 class Iceberg(Section):
     table: Annotated[str, AfterValidator(_table)]
     """The table, as `namespace.table`."""
@@ -115,22 +99,33 @@ class Source(Section):
     indexed: Place | None = None
     """The prefix of [existing `.bin`/`.idx` files](indexed-datasets.md#existing-shards-as-a-source), which go straight
     to training."""
-    text_field: Text = "text"
-    """The field that holds the text; `a.b` is `b` inside `a`. Letter case and surrounding spaces matter only between
-    two candidates."""
+    text_field: Text | Annotated[list[Text], Field(min_length=1)] = "text"
+    """The field that holds the text, or several to join with a blank line. `a.b` is `b` inside `a`, and `a[0]` is a
+    list's first item. Letter case and surrounding spaces matter only between two candidates."""
     id_field: Text | None = None
     """The field that becomes `key`, as written: `007` and `1.10` stay so. By default `id`, if a row has one. A
     whole-file document's key is its path."""
+    metadata: list[Text] = []
+    """Fields to [keep with each document](metadata.md), such as its licence."""
+    where: Text | None = None
+    """An SQL [condition](metadata.md#choosing-rows) that a row must meet, such as `license IN ('mit', 'cc-by')`."""
     weight: Positive | None = None
     """The source's [relative share](indexed-datasets.md#weights) of the training samples. By default, its share of the
     tokens."""
     format: Format = "auto"
-    """The [format](ingestion.md#formats) of every file, for names that do not tell. Only with `path`."""
+    """The [format](formats.md) of every file, for names that do not tell. Only with `path`."""
     encoding: Annotated[str, AfterValidator(_encoding)] = "auto"
-    """`auto`, or any [encoding](ingestion.md#encodings) that Python knows. A byte order mark overrides it. Only with
+    """`auto`, or any [encoding](formats.md#encodings) that Python knows. A byte order mark overrides it. Only with
     `path`."""
     delimiter: Annotated[str, AfterValidator(_delimiter)] = "auto"
     """CSV's separator: `auto`, `tab` or one character. Only with `path`."""
+    quote: Annotated[str, BeforeValidator(_csv_character)] = "auto"
+    """What [CSV and TSV](formats.md#csv) put around a cell: `auto`, `none` or one character. Only with `path`."""
+    escape: Annotated[str, BeforeValidator(_csv_character)] = "auto"
+    """What comes before a quote inside a cell: `auto`, `none`, `backslash` (as Spark writes) or one character. Only
+    with `path`."""
+    include: list[Text] = []
+    """Globs of further files to read as text, such as `*.py`. Only with `path`."""
     exclude: list[Text] = []
     """Globs of files and folders below `path` to leave out. One without a slash applies at any depth. Only with
     `path`."""
@@ -141,9 +136,11 @@ class Source(Section):
     def _has_one_kind(self) -> Self:
         if sum(kind is not None for kind in (self.path, self.kafka, self.iceberg, self.indexed)) != 1:
             raise ValueError("needs exactly one of path, kafka, iceberg and indexed")
-        for key in ("format", "encoding", "delimiter", "exclude", "on_delete"):
+        for key in ("format", "encoding", "delimiter", "quote", "escape", "include", "exclude", "on_delete"):
             if self.path is None and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"sets {key}, which applies only to a source with a path")
+        if self.indexed and (self.metadata or self.where):
+            raise ValueError("sets metadata or where, but indexed files hold only tokens")
         return self
 
 
@@ -157,6 +154,8 @@ class Ingest(Section):
     """The most levels of JSON, or of HTML block elements."""
     max_expansion: Count = 250
     """The largest ratio of a file's decompressed size to its compressed size. It applies beyond 100 MB."""
+    max_parse_seconds: Positive = 60.0
+    """The longest that a PDF, Office, Avro, ORC or WARC parser may work without giving a row."""
     commit_megabytes: Annotated[Positive, Field(le=1024)] = 64.0
     """A topic's rows are committed once this much text is held. The next batch is read meanwhile, so memory holds
     two."""

@@ -14,7 +14,7 @@ from lakemill.errors import UsageError
 from lakemill.storage.hashing import digest
 from lakemill.storage.home import Home
 from lakemill_etl.ingestion.tasks import FilePiece
-from lakemill_etl.readers.parquet_rows import batch_rows, find_columns, without_text
+from lakemill_etl.readers.arrow_rows import columns_to_read, from_batches
 from lakemill_etl.readers.rows import ParsedRow, ReadOptions
 from lakemill_etl.tables.catalog import catalog_errors, connect, describe
 
@@ -57,7 +57,7 @@ def table_pieces(home: Home, source: Source, snapshot_id: int | None) -> dict[st
 
 
 def _columns(metadata: TableMetadata, options: ReadOptions) -> list[str]:
-    return sorted({path[0] for path in find_columns(metadata.schema().as_arrow(), options) if path})
+    return sorted({path[0] for path in columns_to_read(metadata.schema().as_arrow(), options)})
 
 
 def _rows(
@@ -65,12 +65,6 @@ def _rows(
 ) -> Generator[ParsedRow, None, None]:
     from pyiceberg.io.pyarrow import ArrowScan  # it applies delete files, and follows renamed columns
 
-    schema = metadata.schema().as_arrow()
-    text, key = find_columns(schema, options)
-    if text is None:
-        yield from without_text(range(1, task.file.record_count + 1), schema, options)
-        return
-    scan, first = ArrowScan(metadata, io, metadata.schema().select(*_columns(metadata, options)), AlwaysTrue()), 1
-    for batch in scan.to_record_batches([task]):
-        yield from batch_rows(batch, first, text, key, options)
-        first += len(batch)
+    columns = _columns(metadata, options) or [metadata.schema().fields[0].name]  # without one, it gives no rows
+    scan = ArrowScan(metadata, io, metadata.schema().select(*columns), AlwaysTrue())
+    yield from from_batches(scan.to_record_batches([task]), metadata.schema().as_arrow(), options)

@@ -2,18 +2,20 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lakemill.config import Config
 from lakemill.config.sources import Source
 from lakemill.errors import UsageError
 from lakemill.lineage.erasures import ERASED
-from lakemill_etl.readers.rows import FOUND_BUT_UNUSABLE, Reject
+from lakemill_etl.readers.rows import FOUND_BUT_UNUSABLE, Lacking, Reject
 
 log = logging.getLogger(__name__)
 
 _AUTO_SHARE, _AUTO_TOLERATED = 0.25, 20
 _EXAMPLES_PER_REASON = 2
+_COLUMNS_REMEMBERED = 50
 
 
 def erased(position: int) -> Reject:
@@ -25,6 +27,9 @@ class Tally:
     accepted: int = 0
     reasons: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[str]] = field(default_factory=dict)
+    not_matching: int = 0
+    lacking: frozenset[str] | None = None  # the named columns that no row has had; None before the first row
+    found: dict[str, None] = field(default_factory=dict)  # some columns that the rows have instead
 
     @property
     def rejected(self) -> int:
@@ -32,7 +37,17 @@ class Tally:
 
     @property
     def read(self) -> int:
-        return self.accepted + self.rejected
+        return self.accepted + self.rejected + self.not_matching
+
+    def note_columns(self, lacking: Lacking | None) -> None:
+        """Note what a row lacks. Call it for every row that is accepted or does not match."""
+        if self.lacking is None or self.lacking:
+            self._narrow(lacking.columns if lacking else (), lacking.found if lacking else ())
+
+    def _narrow(self, columns: Iterable[str], found: Iterable[str]) -> None:
+        self.lacking = frozenset(columns) if self.lacking is None else self.lacking.intersection(columns)
+        if len(self.found) < _COLUMNS_REMEMBERED:
+            self.found |= dict.fromkeys(found)
 
     def reject(self, origin: str, reason: str, detail: str) -> None:
         self.reasons[reason] += 1
@@ -41,6 +56,9 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.accepted += other.accepted
+        self.not_matching += other.not_matching
+        if other.lacking is not None:
+            self._narrow(other.lacking, other.found)
         self.reasons += other.reasons
         for reason, examples in other.examples.items():
             self.examples[reason] = [*self.examples.get(reason, []), *examples][:_EXAMPLES_PER_REASON]

@@ -29,6 +29,7 @@ class Ingested(Artifact):
     read: int
     accepted: int
     rejected: int
+    not_matching: int = 0  # left out by `where`
     reasons: dict[str, int]
     sources: dict[str, Landed]
     new_data: bool = False  # the rows differ from when this stage last ended, whoever committed them since
@@ -63,6 +64,7 @@ def conclude(home: Home, result: Ingested, *, changed: bool) -> Outcome:
         summary = "no such source"
     elif changed:
         summary = f"{result.accepted:,} rows accepted, {result.rejected:,} rejected"
+        summary += f", {result.not_matching:,} left out by `where`" * bool(result.not_matching)
     else:
         summary = "rows committed earlier are new to this run" if new else "nothing new"
     result = result.model_copy(update={"new_data": new})

@@ -12,7 +12,16 @@ from lakemill.lineage.erasures import Blocklist
 from lakemill.storage import Location
 from lakemill_etl.ingestion.batches import RowBuffer
 from lakemill_etl.ingestion.outcome import Tally, erased
-from lakemill_etl.readers.rows import WHOLE_FILE, BadFile, ParsedDocument, ParsedRow, Reject, key_of, origin
+from lakemill_etl.readers.rows import (
+    WHOLE_FILE,
+    BadFile,
+    NotMatching,
+    ParsedDocument,
+    ParsedRow,
+    Reject,
+    key_of,
+    origin,
+)
 from lakemill_etl.tables.parts import ROW_GROUP_BYTES, PartFile, PartWriter, read_part
 from lakemill_etl.tables.schemas import SCHEMAS
 
@@ -95,7 +104,7 @@ class _Sink:
 
 
 def read_pieces(task: ReadTask) -> ReadResult:
-    columns = ("doc_id", "key", "origin", "text", "input", "position")
+    columns = ("doc_id", "key", "origin", "text", "input", "position", "metadata")
     raw = _Sink("raw", columns, task.raw, source=task.source, generation=task.generation, tombstone=False)
     rejects = _Sink("rejects", ("origin", "reason", "detail", "input", "position"), task.rejects, source=task.source)
     results = [_read_piece(piece, task.blocklist, raw, rejects) for piece in task.pieces]
@@ -113,16 +122,25 @@ def _read_piece(piece: FilePiece, blocklist: Blocklist, raw: _Sink, rejects: _Si
 
     try:
         for row in rows():
-            place = origin(name, row.position)
+            if not isinstance(row, Reject):
+                result.tally.note_columns(row.lacking)
+            if isinstance(row, NotMatching):
+                result.tally.not_matching += 1
+                continue
+            place = origin(name, row.position, row.member)
             if has_erasures and isinstance(row, ParsedDocument) and blocklist.blocks(row.doc_id, key_of(row, name)):
                 row = erased(row.position)
             if isinstance(row, ParsedDocument):
                 key = key_of(row, name)
-                raw.add(name, (row.doc_id, key, place, row.utf8, name, row.position), len(row.utf8))
-                content.update(f"{row.position} {row.doc_id} {key!r}\n".encode())
+                raw.add(
+                    name,
+                    (row.doc_id, key, place, row.utf8, name, row.position, row.metadata),
+                    len(row.utf8) + len(row.metadata or ""),
+                )
+                content.update(f"{row.member or ''}{row.position} {row.doc_id} {key!r}{row.metadata or ''}\n".encode())
                 result.tally.accepted += 1
                 result.text_bytes += len(row.utf8)
-                result.has_field = row.position != WHOLE_FILE
+                result.has_field |= row.position != WHOLE_FILE
             else:
                 rejects.add(name, (place, row.reason, row.detail, name, row.position), len(row.detail))
                 result.tally.reject(place, row.reason, row.detail)

@@ -79,7 +79,9 @@ def _records(
 @cache
 def fast_reader(options: ReadOptions) -> Callable[[int, bytes], ParsedDocument | None]:
     """Make a parser for ordinary rows, quicker than `parse` and `from_record`. It returns None for any other row."""
-    text_field, id_field = options.text_field, options.id_field or DEFAULT_ID_FIELD
+    if not options.is_plain:
+        return lambda position, data: None
+    text_field, id_field = options.text_fields[0], options.id_field or DEFAULT_ID_FIELD
     # The text goes straight from JSON to UTF-8, in half the time that it takes by way of a str.
     fields = {text_field: core_schema.typed_dict_field(core_schema.bytes_schema())}
     decode = SchemaValidator(core_schema.typed_dict_schema(fields, extra_behavior="allow")).validate_json

@@ -39,7 +39,7 @@ class _Columns:
 
     def extend(self, name: str, messages: list[ConsumerRecord], rows: list[ParsedRow]) -> int:
         """Append one partition's accepted messages, and return the size of their text."""
-        _, doc_ids, value_ids, texts = zip(*rows, strict=True)
+        _, doc_ids, value_ids, texts, *_ = zip(*rows, strict=True)
         self.texts.append(pa.array(texts, pa.large_binary()).view(pa.large_string()))
         self.doc_ids += doc_ids
         self.value_ids += value_ids

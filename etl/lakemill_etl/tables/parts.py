@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from lakemill.storage import Location, fencing
 from lakemill.storage.records import DamagedFile
+from lakemill_etl.tables.schemas import ADDED_COLUMNS
 
 ROW_GROUP_BYTES = 8 << 20
 _REPETITIVE = ["source", "split", "input", "reason", "detail", "generation"]
@@ -44,7 +45,7 @@ class PartWriter:
     def write(self, table: pa.Table) -> None:
         if not len(table):
             return
-        table = table.select(self._schema.names).cast(self._schema)
+        table = _with_newer(table, self._schema.names).select(self._schema.names).cast(self._schema)
         if self._writer is None:
             self._path = self._stack.enter_context(self._folder.writing()) / self._name
             self._writer = pq.ParquetWriter(
@@ -80,6 +81,14 @@ class PartWriter:
             raise
 
 
+def _with_newer(rows: pa.Table, wanted: list[str]) -> pa.Table:
+    """Add, as null, the wanted columns that a file from before their time lacks."""
+    for name, kind in ADDED_COLUMNS.items():
+        if name in wanted and name not in rows.column_names:
+            rows = rows.append_column(name, pa.nulls(len(rows), kind))
+    return rows
+
+
 def write_part(folder: Location, table: pa.Table, schema: pa.Schema, partition: tuple[str, ...]) -> list[PartFile]:
     with PartWriter(folder, schema, partition) as writer:
         writer.write(table)
@@ -96,7 +105,10 @@ def describe_part(file: Location, partition: tuple[str, ...]) -> PartFile:
 def read_part(
     file: Location, columns: list[str] | None = None, ids: tuple[str, str] | None = None
 ) -> Iterator[pa.Table]:
-    """Yield a file's row groups. With `ids`, keep only the doc_ids that are in that half-open range."""
+    """Yield a file's row groups. With `ids`, keep only the doc_ids that are in that half-open range.
+
+    One of `columns` that is newer than the file is null.
+    """
     try:
         with file.open() as stream:
             # Arrow's threads stay out of it: one that still holds Python's bytes at exit aborts the process.
@@ -105,7 +117,7 @@ def read_part(
                 bounds = parquet.metadata.row_group(index).column(0).statistics
                 if ids and bounds and (bounds.max < ids[0] or bounds.min >= ids[1]):
                     continue
-                table = parquet.read_row_group(index, columns, use_threads=False)
+                table = _with_newer(parquet.read_row_group(index, columns, use_threads=False), columns or [])
                 if ids:
                     table = table.filter(
                         pc.and_(pc.greater_equal(table["doc_id"], ids[0]), pc.less(table["doc_id"], ids[1]))

@@ -23,6 +23,8 @@ SCHEMAS = {
         update_key=_STRING,  # a later message with this key replaces the row
         timestamp=pa.timestamp("us", "UTC"),  # a Kafka message's time
         tombstone=pa.bool_(),
+        metadata=_TEXT,  # a JSON object of the source's `metadata` fields
+        field_sizes=_STRING,  # a change stream's row: how its text divides into the source's text fields
     ),
     "rejects": _schema(origin=_STRING, reason=_STRING, detail=_STRING, source=_STRING, input=_STRING, position=_LONG),
     "curated": _schema(doc_id=_STRING, key=_STRING, origin=_STRING, text=_TEXT, source=_STRING, split=_STRING),
@@ -30,4 +32,5 @@ SCHEMAS = {
         doc_id=_STRING, key=_STRING, origin=_STRING, reason=_STRING, source=_STRING, duplicate_of=_STRING
     ),
 }
+ADDED_COLUMNS = {"metadata": _TEXT, "field_sizes": _STRING}  # files that the first release wrote lack these
 PARTITIONS = {"raw": ("source",), "rejects": ("source",), "curated": ("source", "split"), "dropped": ("source",)}

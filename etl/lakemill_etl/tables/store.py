@@ -117,9 +117,9 @@ class Tables:
         return table.properties.get(OWNER) == self.home.pipeline.uri
 
     def load(self, name: str) -> Table:
-        """Load the table as it is now, creating it if need be."""
+        """Load the table as it is now, creating it, or adding the columns that it lacks, if need be."""
         if table := self.find(name):
-            return table
+            return retrying(lambda: self._evolved(name)) if _lacking(name, table) else table
         with self.home.lease("catalog", "creating tables"), self.errors():
             for attempt in range(_CREATIONS):
                 try:
@@ -189,6 +189,16 @@ class Tables:
             )
         return files
 
+    def _evolved(self, name: str) -> Table:
+        """Add the newer columns to every table that lacks some, and return one of the tables. No file is rewritten."""
+        with self.writers_lease(), self.errors():
+            for each in SCHEMAS:
+                if (table := self.find(each)) and (columns := _lacking(each, table)):
+                    with table.update_schema() as update:
+                        for column in columns:
+                            update.add_column(column.name, _iceberg_type(column.type))
+        return self.load(name)
+
     def _create(self, name: str) -> Table:
         columns = enumerate(SCHEMAS[name], 1)
         schema = Schema(*(types.NestedField(n, column.name, _iceberg_type(column.type)) for n, column in columns))
@@ -232,6 +242,10 @@ def retrying(attempt: Callable[[], T]) -> T:
             cause = error
             time.sleep(random.uniform(0, 0.05 * 1.5**number))
     raise LakemillError(f"A commit to the catalog lost to other writers {_ATTEMPTS} times ({cause}). Run it again.")
+
+
+def _lacking(name: str, table: Table) -> list[pa.Field]:
+    return [column for column in SCHEMAS[name] if column.name not in table.schema().column_names]
 
 
 def _has_many_manifests(table: Table) -> bool:
