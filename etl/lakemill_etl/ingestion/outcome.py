@@ -2,14 +2,15 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from lakemill.config import Config
 from lakemill.config.sources import Source
 from lakemill.errors import UsageError
 from lakemill.lineage.erasures import ERASED
-from lakemill_etl.readers.rows import FOUND_BUT_UNUSABLE, Lacking, Reject
+from lakemill_etl.readers.fields import listed
+from lakemill_etl.readers.rows import FOUND_BUT_UNUSABLE, Lacking, ReadOptions, Reject
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,12 @@ class Tally:
         """Note what a row lacks. Call it for every row that is accepted or does not match."""
         if self.lacking is None or self.lacking:
             self._narrow(lacking.columns if lacking else (), lacking.found if lacking else ())
+
+    def columns_had(self, options: ReadOptions) -> list[str]:
+        """List the named columns that some row has had, for a later run's `check_columns`."""
+        if self.lacking is None or options.is_plain:
+            return []
+        return [column for column in options.columns if column not in self.lacking]
 
     def _narrow(self, columns: Iterable[str], found: Iterable[str]) -> None:
         self.lacking = frozenset(columns) if self.lacking is None else self.lacking.intersection(columns)
@@ -81,17 +88,39 @@ def check_field(config: Config, source: Source, tally: Tally, *, ever_found: boo
         )
 
 
+def check_columns(config: Config, source: Source, tally: Tally, *, ever_found: Collection[str]) -> list[str]:
+    """Refuse a text field or a column of `where` that no row has, and return a warning of such a `metadata` column.
+
+    `ever_found` are the columns that earlier rows had, under the same settings.
+    """
+    options, lacking = ReadOptions.of(source, config.ingest), (tally.lacking or frozenset()).difference(ever_found)
+
+    def absent(key: str, columns: tuple[str, ...]) -> str | None:
+        names = " or ".join(f'"{column}"' for column in columns if column in lacking)
+        problem = f'No row of source "{source.name}" has a column {names} (found: {listed(list(tally.found))}).'
+        return f"{problem} Correct sources[{config.sources.index(source)}].{key}." if names else None
+
+    if problem := absent("where", options.where_columns):
+        raise UsageError(f"{problem} A value is written in single quotes.")
+    if problem := absent("text_field", options.text_fields):
+        raise UsageError(problem)
+    if problem := absent("metadata", options.metadata):
+        log.warning("%s Until then it is null.", problem)
+    return [problem] if problem else []
+
+
 def check_share(config: Config, source: Source, tally: Tally, *, has_documents: bool) -> None:
     limit = config.ingest.max_rejected_share
     rejected = tally.rejected - tally.reasons["incomplete"] - tally.reasons[ERASED]  # neither is a fault
-    share = rejected / max(rejected + tally.accepted, 1)
+    sound = tally.accepted + tally.not_matching
+    share = rejected / max(rejected + sound, 1)
     if limit == "auto":
         over = share > _AUTO_SHARE and (rejected > _AUTO_TOLERATED or not has_documents)
     else:
         over = share > limit
     if over:
         raise UsageError(
-            f'{rejected:,} of {rejected + tally.accepted:,} new rows of source "{source.name}" ({share:.0%}) were '
+            f'{rejected:,} of {rejected + sound:,} new rows of source "{source.name}" ({share:.0%}) were '
             f"rejected, so none were committed:{tally.listing()}\n"
             "Fix the rows or the source's settings, or raise ingest.max_rejected_share to go on without them."
         )

@@ -55,6 +55,7 @@ class PieceResult:
     name: str
     tally: Tally = field(default_factory=Tally)
     digest: str = ""
+    metadata_digest: str = ""  # empty if its documents have no metadata
     text_bytes: int = 0
     has_field: bool = False
     failure: Reject | None = None  # the file is rejected whole, and the rows written so far are void
@@ -115,7 +116,7 @@ def read_pieces(task: ReadTask) -> ReadResult:
 
 def _read_piece(piece: FilePiece, blocklist: Blocklist, raw: _Sink, rejects: _Sink) -> PieceResult:
     name, result, content = piece.name, PieceResult(piece.name), hashlib.sha256()
-    has_erasures = bool(blocklist)
+    has_erasures, described = bool(blocklist), None
 
     def rows() -> Iterator[ParsedRow]:
         result.guessed_encoding = bool((yield from piece.rows()))
@@ -137,7 +138,10 @@ def _read_piece(piece: FilePiece, blocklist: Blocklist, raw: _Sink, rejects: _Si
                     (row.doc_id, key, place, row.utf8, name, row.position, row.metadata),
                     len(row.utf8) + len(row.metadata or ""),
                 )
-                content.update(f"{row.member or ''}{row.position} {row.doc_id} {key!r}{row.metadata or ''}\n".encode())
+                content.update(f"{row.member or ''}{row.position} {row.doc_id} {key!r}\n".encode())
+                if row.metadata:
+                    described = described or hashlib.sha256()
+                    described.update(row.metadata.encode())
                 result.tally.accepted += 1
                 result.text_bytes += len(row.utf8)
                 result.has_field |= row.position != WHOLE_FILE
@@ -148,7 +152,7 @@ def _read_piece(piece: FilePiece, blocklist: Blocklist, raw: _Sink, rejects: _Si
         result.failure = bad.row
     except FileNotFoundError:
         result.vanished = True
-    result.digest = content.hexdigest()[:32]
+    result.digest, result.metadata_digest = content.hexdigest()[:32], described.hexdigest()[:32] if described else ""
     return result
 
 
@@ -159,6 +163,7 @@ class PurgeTask:
     file: Location
     folder: Location
     inputs: list[str]  # the inputs whose rows are removed
+    generations: dict[str, int] = field(default_factory=dict)  # inputs whose rows get back an earlier generation
 
 
 def purge(task: PurgeTask) -> list[PartFile]:
@@ -166,5 +171,10 @@ def purge(task: PurgeTask) -> list[PartFile]:
     unwanted = pa.array(task.inputs, pa.string())
     with PartWriter(task.folder, SCHEMAS[task.table], task.part.partition) as writer:
         for rows in read_part(task.file):
+            if task.generations:
+                places = pc.index_in(rows["input"], pa.array(list(task.generations), pa.string()))
+                earlier = pa.array(list(task.generations.values()), pa.int64()).take(places)
+                column = rows.schema.get_field_index("generation")
+                rows = rows.set_column(column, "generation", pc.coalesce(earlier, rows["generation"]))
             writer.write(rows.filter(pc.invert(pc.is_in(rows["input"], unwanted))))
     return writer.parts
