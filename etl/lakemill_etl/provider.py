@@ -1,9 +1,10 @@
 """What this package offers core. Each method imports what it needs, so that a command pays only for its own."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from lakemill.config.sources import Ingest, Source
+from lakemill.lineage.breakdown import FieldValues
 from lakemill.lineage.documents import DocumentName, DocumentTrace, SourceAndId
 from lakemill.providers.etl import (
     Etl,
@@ -16,6 +17,7 @@ from lakemill.providers.etl import (
     TableHistory,
 )
 from lakemill.storage import Location
+from lakemill.storage.artifacts import Shard
 from lakemill.storage.home import Home
 from lakemill.storage.outcome import Outcome
 from lakemill.storage.problems import Problem, Survey
@@ -57,7 +59,7 @@ class EtlProvider(Etl):
         return [part.uri for part in found[0].parts(found[1]) if part.partition[1] == VALIDATION] if found else []
 
     def dump(self, home: Home, table: str) -> Iterator[dict[str, Any]]:
-        from lakemill_etl.report.inspection import dump
+        from lakemill_etl.report.dumping import dump
 
         return dump(home, table)
 
@@ -119,6 +121,14 @@ class EtlProvider(Etl):
         from lakemill_etl.lineage.search import beside_upkeep
 
         return beside_upkeep(lambda: name_documents(home, snapshot_id, wanted))
+
+    def field_values(
+        self, home: Home, snapshot_id: int | None, shards: Sequence[Shard], fields: Sequence[str], most: int | None
+    ) -> dict[str, FieldValues]:
+        from lakemill_etl.lineage.search import beside_upkeep
+        from lakemill_etl.lineage.values import field_values
+
+        return beside_upkeep(lambda: field_values(home, snapshot_id, shards, fields, most))
 
     def eraser(self, home: Home) -> TableEraser:
         from lakemill_etl.erasure.eraser import IcebergEraser

@@ -14,7 +14,7 @@ from lakemill.pipeline.stage_loading import load_stage
 from lakemill.storage.home import Home
 from lakemill.storage.outcome import Outcome
 from lakemill_etl.maintenance import health
-from lakemill_etl.report.inspection import dump
+from lakemill_etl.report.dumping import dump
 
 STAGES = ("ingest_lake", "ingest_stream", "curate", "fit_tokenizer", "tokenize")
 KEEP_ALL = {"filters": "none", "dedup": "exact"}  # for tests that are not about curation

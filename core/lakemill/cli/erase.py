@@ -37,15 +37,18 @@ def erase(
     config: ConfigOption = DEFAULT_CONFIG,
     overrides: SetOption = None,
     as_json: JsonOption = False,
+    where: Annotated[
+        str | None, typer.Option(metavar="SQL", help="Documents whose metadata meets a condition.")
+    ] = None,
 ) -> None:
     """Remove documents from every table, shard and report for good, and tag the versions that read them."""
     from lakemill.lineage.erasures import Selector
     from lakemill.pipeline import erasing
 
-    options = {"doc": doc, "origin": origin, "contains": contains}
+    options = {"doc": doc, "origin": origin, "contains": contains, "where": where}
     given = [Selector(kind, value) for kind, value in options.items() if value is not None]
     if len(given) > 1 or not (given or yes):
-        raise UsageError("Give exactly one of --doc, --origin and --contains.")
+        raise UsageError("Give exactly one of --doc, --origin, --contains and --where.")
     selector = given[0] if given else None
     if selector and not selector.value.strip():
         raise UsageError(f"--{selector.kind} is blank. Name what to erase.")

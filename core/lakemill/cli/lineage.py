@@ -11,9 +11,11 @@ from lakemill.cli.options import DEFAULT_CONFIG, ConfigOption, JsonOption, SetOp
 
 if TYPE_CHECKING:
     from lakemill.lineage.ancestry import ModelTrace
+    from lakemill.lineage.breakdown import ValueUse
 
 app = typer.Typer(help="Follow a document to the models that read it, and back.", no_args_is_help=True)
 
+_VALUES_SHOWN = 60
 _FATES = {
     "trained": "trained on",
     "in_dataset": "in the training data, but no registered version has read it",
@@ -38,6 +40,7 @@ def doc(
         print_json(trace.model_dump(mode="json"))
         return
     rows = [("doc_id", trace.doc_id), ("key", trace.key), ("source", trace.source), ("origin", trace.origin)]
+    rows.append(("metadata", json.dumps(trace.metadata, ensure_ascii=False) if trace.metadata else None))
     rows.append(("fate", _fate(trace.fate, trace.reason, trace.duplicate_of)))
     for other in trace.others[:20]:
         text = f", doc_id {other.doc_id}" if other.doc_id not in (None, trace.doc_id) else ""
@@ -105,15 +108,23 @@ def model_command(
     config: ConfigOption = DEFAULT_CONFIG,
     overrides: SetOption = None,
     as_json: JsonOption = False,
+    by: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELD", help="Break tokens down by this metadata field. Default: those with few values."),
+    ] = None,
 ) -> None:
     """Show what a version was made from, and what changed since its parent."""
+    from lakemill import extras
     from lakemill.cli.reports import print_table
     from lakemill.lineage.ancestry import trace_model
+    from lakemill.lineage.breakdown import kept_fields
+    from lakemill.providers.loading import load_etl
     from lakemill.registry.registry import Registry
     from lakemill.registry.retraining import default_recipe
 
     home = open_home(config, overrides)
-    trace = trace_model(Registry(home), ref)
+    breaks_down = by or (kept_fields(home) and not extras.missing("etl"))
+    trace = trace_model(Registry(home), ref, by or (), load_etl().field_values if breaks_down else None)
     if as_json:
         print_json(trace.model_dump(mode="json"))
         return
@@ -124,11 +135,29 @@ def model_command(
         for name, use in trace.sources.items()
     )
     print_table(("source", "documents", "held out", "tokens", "tokens read"), rows)
+    for field, uses in trace.metadata.items():
+        _print_values(field, uses, with_ancestors=bool(trace.ancestors))
+    if not by and (others := [field for field in kept_fields(home) if field not in trace.metadata]):
+        print(f"\nNot broken down: {', '.join(others)}. Ask for one with --by.")
     if changes := trace.changes:
         counts = f"{changes.documents_added:,} documents added, {changes.documents_removed:,} removed"
         print(f"\nSince version {changes.against}: {counts}.")
         for key, (before, after) in changes.config.items():
             print(f"  {key}: {json.dumps(before)} to {json.dumps(after)}")
+
+
+def _print_values(field: str, uses: Sequence["ValueUse"], *, with_ancestors: bool) -> None:
+    from lakemill.cli.reports import print_table
+
+    columns = (field, "documents", "tokens", "tokens read", "read by ancestors")[: 5 if with_ancestors else 4]
+    rows = (
+        [use.label, *(f"{n:,}" for n in (use.documents, use.tokens, use.consumed_tokens, use.inherited_tokens))]
+        for use in uses[:_VALUES_SHOWN]
+    )
+    print()
+    print_table(columns, (row[: len(columns)] for row in rows))
+    if len(uses) > _VALUES_SHOWN:
+        print(f"and {len(uses) - _VALUES_SHOWN:,} more, which --json lists")
 
 
 def _model_facts(trace: "ModelTrace", defaults: dict[str, Any]) -> list[tuple[str, str]]:

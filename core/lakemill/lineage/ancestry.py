@@ -1,12 +1,14 @@
 """`trace model`: what a version was made from, and how that differs from its parent."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from lakemill.errors import LakemillError
 from lakemill.indexed.doc_ids import DamagedDocIds, doc_ids_of
+from lakemill.lineage.breakdown import ValueFinder, ValueUse, break_down
 from lakemill.lineage.replay import Replay
 from lakemill.lineage.versions import Versions, recorded
 from lakemill.registry.model_records import ModelRecord
@@ -49,9 +51,11 @@ class ModelTrace(Record):
     spikes: list[int]
     config: dict[str, Any]
     changes: Changes | None
+    metadata: dict[str, list[ValueUse]] = {}  # by field
 
 
-def trace_model(registry: Registry, ref: str) -> ModelTrace:
+def trace_model(registry: Registry, ref: str, by: Sequence[str] = (), find: ValueFinder | None = None) -> ModelTrace:
+    """Trace a version. With `find`, also break its tokens down by the metadata fields in `by`."""
     version, record = recorded(registry, ref)
     versions, curated = Versions(registry), record.curated
     ancestors = list(versions.ancestors(record))
@@ -74,7 +78,27 @@ def trace_model(registry: Registry, ref: str) -> ModelTrace:
         spikes=sorted(record.trained.spikes),
         config=record.recipe,
         changes=_changes(registry.home, *compared[0], record) if compared else None,
+        metadata=_by_metadata(registry.home, record, ancestors, by, find) if find else {},
     )
+
+
+def _by_metadata(
+    home: Home,
+    record: ModelRecord,
+    ancestors: list[tuple[int, ModelRecord | None]],
+    by: Sequence[str],
+    find: ValueFinder,
+) -> dict[str, list[ValueUse]]:
+    """Break the tokens down. Damage is an error if a field was asked for, since half an answer would mislead."""
+    try:
+        if lost := [number for number, earlier in ancestors if earlier is None]:
+            raise DamagedFile(f"The record of its ancestor, version {lost[0]}, is missing or damaged. {REPAIR}")
+        return break_down(home, record, [(number, earlier) for number, earlier in ancestors if earlier], by, find)
+    except LakemillError as error:
+        if by:
+            raise
+        log.warning("Its tokens cannot be broken down by metadata. %s", error)
+        return {}
 
 
 def _sources(home: Home, record: ModelRecord) -> dict[str, SourceUse]:

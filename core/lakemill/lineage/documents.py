@@ -1,7 +1,7 @@
 """What lineage and erasure say of single documents. The `etl` package fills these records in from the tables."""
 
 from collections.abc import Callable, Collection
-from typing import Literal
+from typing import Any, Literal
 
 from lakemill.storage.artifacts import Record
 from lakemill.storage.home import Home
@@ -34,6 +34,7 @@ class DocumentName(Record):
     key: str | None = None
     origin: str
     erased: bool = False
+    metadata: dict[str, Any] = {}
 
 
 # Given a home, a snapshot of `curated` and some documents, returns the names of those that it can find.
@@ -50,6 +51,7 @@ class Appearance(Record):
     fate: Fate
     reason: str | None = None
     duplicate_of: str | None = None
+    metadata: dict[str, Any] = {}
 
 
 class Consumer(Record):

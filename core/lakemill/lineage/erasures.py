@@ -19,7 +19,7 @@ ERASED = "erased"  # the reason of an erased row in `rejects`
 class Selector:
     """The option of `erase` that chooses the documents, with its value."""
 
-    kind: str  # doc, origin or contains
+    kind: str  # doc, origin, contains or where
     value: str
 
 

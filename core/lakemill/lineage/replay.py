@@ -16,6 +16,8 @@ from lakemill.registry.model_records import ModelRecord
 from lakemill.storage.home import Home
 from lakemill.storage.records import DamagedFile, read_record
 
+_SAMPLES_AT_ONCE = 1 << 16
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -48,6 +50,24 @@ class Replay:
                 doc_id = self._sidecars.doc_id(prefix, number) if prefix in self._own else None
                 yield Reading(row, position, stream.source, doc_id, f"{prefix}#{number}", span.start, span.tokens)
                 position += span.tokens
+
+    def consumption(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield each shard's prefix, and for its training documents their numbers, lengths and tokens consumed.
+
+        A sample's first token is not counted, since it is only an input: the counts add up to the model's tokens.
+        """
+        plan, opened = self.plan, [self._open(stream) for stream in self.plan.streams]
+        order = SampleOrder([documents for documents, _, _ in opened], plan.seq_len, plan.seed)
+        consumed = [np.zeros(len(numbers), np.int64) for _, _, numbers in opened]
+        samples = range(plan.steps * plan.global_batch)
+        for start in samples[::_SAMPLES_AT_ONCE]:
+            for spans in order.span_columns(samples[start : start + _SAMPLES_AT_ONCE]):
+                opens_sample = ((spans.tokens.cumsum() - spans.tokens) % (plan.seq_len + 1) == 0) & (spans.tokens > 0)
+                np.add.at(consumed[spans.stream], spans.documents, spans.tokens - opens_sample)
+        for stream, (documents, parts, numbers), counts in zip(plan.streams, opened, consumed, strict=True):
+            for index, part in enumerate(stream.parts):
+                own = slice(*np.searchsorted(parts, [index, index + 1]))
+                yield part.prefix, numbers[own], documents.lengths[own], counts[own]
 
     def steps(self, doc_ids: Collection[str]) -> list[int]:
         """List the steps that read a token of any of these documents."""

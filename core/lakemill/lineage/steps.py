@@ -1,6 +1,7 @@
 """`trace step`: the documents of one step, with the worst first."""
 
 from collections import defaultdict
+from typing import Any
 
 from lakemill.errors import UsageError
 from lakemill.lineage.documents import DocumentNamer
@@ -28,6 +29,7 @@ class StepDocument(Record):
     tokens: int
     loss: float | None  # that of its worst sample
     spans: list[TokenSpan]
+    metadata: dict[str, Any] = {}
 
 
 class StepTrace(Record):

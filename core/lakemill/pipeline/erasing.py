@@ -11,10 +11,12 @@ from lakemill.lineage.model_texts import clean_models, erase_model_texts, tag_ve
 from lakemill.lineage.versions import Versions
 from lakemill.pipeline.checks.records import unreadable_results
 from lakemill.pipeline.graph import STAGES
+from lakemill.pipeline.pins import delete_pin
 from lakemill.pipeline.results import StoredResults
 from lakemill.pipeline.runs import Run, new_run_id
 from lakemill.pipeline.stage import Erasing
 from lakemill.pipeline.stage_loading import load_stage
+from lakemill.pipeline.suites import SUITES_PIN
 from lakemill.providers.etl import TableEraser
 from lakemill.providers.loading import load_etl
 from lakemill.registry.history import actor
@@ -58,7 +60,7 @@ def erase(home: Home, selector: Selector | None, reason: str) -> Erased:
                 result = _carry_out(tables, registry, erasure, Selection.of(erasure), selector)
         if selector is None:
             if result is None:
-                raise UsageError("No erasure is waiting to be finished. Give --doc, --origin or --contains.")
+                raise UsageError("No erasure is waiting to be finished. Give --doc, --origin, --contains or --where.")
             return result
         if not (selection := tables.select(selector)):
             return result or _nothing(home, selector)
@@ -86,6 +88,7 @@ def _carry_out(
     result = _describe(home, tables, selection, erasure.affected_models)
     for place in (home.set_aside, *unreadable_results(home)):  # they may quote anything, and cannot be edited
         place.delete()
+    delete_pin(home, SUITES_PIN)  # the reference text or a question may be a copy of a document
     tag_versions(registry, erasure)
     erasing = Erasing(erasure.doc_ids, clean_models(registry, erasure))
     erase_model_texts(registry, erasure, erasing.clean_models)

@@ -4,13 +4,14 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypedDict
+from typing import Any, NotRequired, Protocol, TypedDict
 
 from lakemill.config.sources import Source
+from lakemill.lineage.breakdown import FieldValues
 from lakemill.lineage.documents import DocumentName, DocumentRow, DocumentTrace, SourceAndId
 from lakemill.lineage.erasures import Erasure, Selection, Selector
 from lakemill.storage import Location
-from lakemill.storage.artifacts import Record
+from lakemill.storage.artifacts import Record, Shard
 from lakemill.storage.home import Home
 from lakemill.storage.outcome import Outcome
 from lakemill.storage.problems import Problem, Survey
@@ -27,6 +28,7 @@ class RowCounts(Record):
     read: int
     accepted: int
     rejected: int
+    not_matching: int = 0
 
 
 class PreviewedDocument(TypedDict):
@@ -34,6 +36,7 @@ class PreviewedDocument(TypedDict):
     key: str | None
     origin: str
     text: str
+    metadata: NotRequired[dict[str, Any]]
 
 
 class PreviewedReject(TypedDict):
@@ -164,6 +167,12 @@ class Etl(Protocol):
         self, home: Home, snapshot_id: int | None, wanted: Collection[SourceAndId]
     ) -> dict[SourceAndId, DocumentName]:
         """Find the keys and origins that documents had in a snapshot of `curated`."""
+
+    @abstractmethod
+    def field_values(
+        self, home: Home, snapshot_id: int | None, shards: Sequence[Shard], fields: Sequence[str], most: int | None
+    ) -> dict[str, FieldValues]:
+        """Find the metadata of the shards' documents. A field with over `most` values is left out."""
 
     @abstractmethod
     def eraser(self, home: Home) -> TableEraser:

@@ -4,6 +4,7 @@ Rows carry a `reason`, which is null until a rule drops them.
 """
 
 import binascii
+import hashlib
 import zlib
 from collections.abc import Iterator
 
@@ -27,6 +28,14 @@ def id_bytes(doc_ids: pa.ChunkedArray | pa.Array) -> bytes:
 def id_words(doc_ids: pa.ChunkedArray | pa.Array) -> np.ndarray:
     """Read each doc_id as four 32-bit words: [documents, 4]."""
     return np.frombuffer(id_bytes(doc_ids), ">u4").reshape(-1, 4).astype(np.uint64)
+
+
+def with_metadata_id(rows: pa.Table) -> pa.Table:
+    """Put a hash in place of the rows' metadata, which is enough to tell whether a curated row is still right."""
+    distinct = pc.unique(rows["metadata"]).drop_null()
+    hashes = [hashlib.sha256(value).hexdigest()[:16] for value in distinct.cast(pa.large_binary()).to_pylist()]
+    ids = pa.array(hashes, pa.string()).take(pc.index_in(rows["metadata"], distinct)).fill_null("")
+    return rows.drop_columns("metadata").append_column("metadata_id", ids)
 
 
 def nodes_of(doc_ids: pa.ChunkedArray | pa.Array) -> np.ndarray:

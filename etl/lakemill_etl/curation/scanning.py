@@ -16,7 +16,7 @@ from lakemill_etl.tables.parts import below, gathered, read_part
 from lakemill_etl.tables.schemas import SCHEMAS
 
 _BATCH_BYTES = 32 << 20
-_WITHOUT_TEXT = pa.schema(column for column in SCHEMAS["raw"] if column.name != "text")
+_WITHOUT_TEXT = pa.schema(column for column in SCHEMAS["raw"] if column.name not in ("text", "field_sizes"))
 _OF_UPDATES = ["update_key", "timestamp", "tombstone"]
 
 Route = Callable[[pa.Table], Addressed]
@@ -65,6 +65,7 @@ def by_band(count: int, exclude: list[str], rows: pa.Table) -> Iterator[tuple[in
 
 def _rows(examiner: Examiner, file: RawFile) -> pa.Table:
     rows = pa.concat_tables(read_part(file.location, _WITHOUT_TEXT.names)).cast(_WITHOUT_TEXT)
+    rows = rules.with_metadata_id(rows)
     facts = facts_of(examiner, file.location, rows["doc_id"], file.cached)
     columns = dict(zip(rows.column_names + facts.column_names, rows.columns + facts.columns, strict=True))
     place = {"file": np.full(len(rows), file.number, np.int32), "row": np.arange(len(rows), dtype=np.int32)}

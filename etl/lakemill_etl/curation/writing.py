@@ -26,10 +26,10 @@ def reusable(plan: CurationPlan, bucket: int, kept: pa.Table) -> tuple[list[Part
         low, high = (int(doc_id[:8], 16) * plan.ranges >> 32 for doc_id in part.id_range or ("0" * 8, "f" * 8))
         if low == high and low * plan.buckets // plan.ranges == bucket:
             try:
-                rows = pa.concat_tables(read_part(file, ["doc_id", "key", "origin", "source", "split"]))
+                rows = pa.concat_tables(read_part(file, ["doc_id", "key", "origin", "source", "split", "metadata"]))
             except LakemillError:
                 continue
-            found.append((part, low, _identities(rows)))
+            found.append((part, low, _identities(rules.with_metadata_id(rows))))
     if not found:
         return [], present
     places = pc.index_in(pa.concat_arrays([rows for _, _, rows in found]), _identities(kept)).fill_null(-1).to_numpy()
@@ -87,5 +87,5 @@ def _wanted_rows(plan: CurationPlan, number: int, wanted: pa.Table) -> list[pa.T
 
 def _identities(rows: pa.Table) -> pa.Array:
     key = pc.binary_join_element_wise("=", rows["key"], "").fill_null("")
-    columns = [rows[name] for name in ("doc_id", "source", "split", "origin")]
+    columns = [rows[name] for name in ("doc_id", "source", "split", "origin", "metadata_id")]
     return pc.binary_join_element_wise(*columns, key, "\0").combine_chunks()

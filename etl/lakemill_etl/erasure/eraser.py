@@ -17,10 +17,13 @@ from lakemill_etl.erasure.quotes import Quotes, erase_quotes
 from lakemill_etl.erasure.selection import select
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.lineage.search import NAMING, among, beside_upkeep, current_files, search, stored_files
+from lakemill_etl.readers.comparing import as_time
+from lakemill_etl.readers.metadata import decoded, strings_in
 from lakemill_etl.tables.parts import read_part
 from lakemill_etl.tables.store import existing_table
 
 _COMPARED_CHARACTERS = 64_000_000
+_TELLING_CHARACTERS = 10
 
 
 class IcebergEraser(TableEraser):
@@ -65,8 +68,14 @@ class IcebergEraser(TableEraser):
 
     def remove(self, erasure: Erasure, searched: Sequence[str]) -> None:
         openings = (text[:200] for text in self._texts(erasure.doc_ids))
-        erase_quotes(self._tables.home, Quotes([*searched, *openings]))
+        erase_quotes(self._tables.home, Quotes([*searched, *openings, *self._metadata_texts(erasure.doc_ids)]))
         Purge(self._tables, erasure).run()
+
+    def _metadata_texts(self, doc_ids: Collection[str]) -> set[str]:
+        """Collect the values that a filter's error may have quoted. Short ones, and times, would match any log."""
+        rows = search(self._tables, stored_files(self._tables, "raw"), ["doc_id", "metadata"], among("doc_id", doc_ids))
+        texts = {text for row in rows for text in strings_in(decoded(row["metadata"]))}
+        return {text for text in texts if len(text) >= _TELLING_CHARACTERS and not as_time(text)}
 
     def _texts(self, doc_ids: Collection[str]) -> Iterator[str]:
         """Yield each text once, for as many of the documents as `raw` still holds."""

@@ -16,7 +16,7 @@ from lakemill_etl.lineage.search import ColumnValues, all_files, among, search, 
 from lakemill_etl.maintenance import expiry
 from lakemill_etl.readers.rows import doc_id
 from lakemill_etl.tables.parts import PartFile, PartWriter, read_part, write_part
-from lakemill_etl.tables.schemas import SCHEMAS
+from lakemill_etl.tables.schemas import ADDED_COLUMNS, SCHEMAS
 from lakemill_etl.tables.store import Tables
 
 _DETAIL = outcome.erased(0).detail
@@ -134,13 +134,13 @@ class Purge:
 
     def _rewrite(self, table: str, part: PartFile, change: Callable[[pa.Table], pa.Table]) -> list[PartFile]:
         with PartWriter(self._tables.data(table), SCHEMAS[table], part.partition) as writer:
-            for rows in read_part(self._tables.home.locate(part.uri)):
+            for rows in read_part(self._tables.home.locate(part.uri), SCHEMAS[table].names):
                 writer.write(change(rows))
         return writer.parts
 
 
 def _tombstones(rows: pa.Table) -> pa.Table:
-    values = {"doc_id": doc_id(b""), "text": "", "tombstone": True}
+    values = {"doc_id": doc_id(b""), "text": "", "tombstone": True} | dict.fromkeys(ADDED_COLUMNS)
     return _with(rows, **{name: pa.repeat(value, len(rows)) for name, value in values.items()}).cast(SCHEMAS["raw"])
 
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from lakemill.lineage.documents import DocumentRow, RejectRow
 from lakemill.lineage.erasures import ERASED, Selection, Selector, hashed_key
+from lakemill_etl.erasure.conditions import ids_where
 from lakemill_etl.erasure.shards import ids_containing
 from lakemill_etl.lineage.retired import retired_files
 from lakemill_etl.lineage.search import NAMING, RowFilter, among, current_files, either, search, stored_files
@@ -31,6 +32,8 @@ def select(tables: Tables, selector: Selector) -> Selection:
         }
         doc_ids = {row["doc_id"] for row in found} | ids_containing(tables.home, textless, selector.value)
         rejected = _containing("detail", selector.value)
+    elif selector.kind == "where":
+        doc_ids, rejected = ids_where(tables, raw + retired, selector.value), among("origin", [])
     else:
         rejected = _at(selector.value) if selector.kind == "origin" else among("origin", [])
         test = rejected if selector.kind == "origin" else either(*(among(c, [selector.value]) for c in NAMING[:2]))

@@ -9,7 +9,17 @@ from lakemill.lineage.versions import Versions
 from lakemill.registry.registry import Registry
 from lakemill.storage.home import Home
 from lakemill_etl.lineage.retired import retired_files
-from lakemill_etl.lineage.search import NAMING, ColumnValues, all_files, among, current_files, either, search
+from lakemill_etl.lineage.search import (
+    DESCRIBING,
+    NAMING,
+    ColumnValues,
+    all_files,
+    among,
+    current_files,
+    either,
+    search,
+)
+from lakemill_etl.readers.metadata import decoded
 from lakemill_etl.tables.store import Tables, existing_table
 
 _RANKS = {fate: rank for rank, fate in enumerate(get_args(Fate))}  # of several rows, the first is the answer
@@ -47,6 +57,9 @@ def _appearances(tables: Tables, name: str) -> list[Appearance]:
     def place(row: ColumnValues) -> tuple[str, ...]:
         return row["source"], row["origin"], row["doc_id"]
 
+    def described(files: list[str]) -> list[ColumnValues]:
+        return [row | {"metadata": decoded(row["metadata"])} for row in search(tables, files, DESCRIBING, named)]
+
     # The last curation may be older than `raw`, so its verdicts count only for rows that are still there.
     verdicts = {
         place(row): _verdict(row)
@@ -55,11 +68,11 @@ def _appearances(tables: Tables, name: str) -> list[Appearance]:
     }
     current = current_files(tables, "raw")
     rows = {
-        place(row): verdicts.get(place(row)) or Appearance(**row, fate="ingested")
-        for row in search(tables, current, NAMING, named)
+        place(row): Appearance(**row | {"fate": "ingested"} | verdicts.get(place(row), {}))
+        for row in described(current)
     }
     earlier = sorted(set(all_files(tables, "raw")) - set(current)) + retired_files(tables)
-    for row in search(tables, earlier, NAMING, named):
+    for row in described(earlier):
         rows.setdefault(place(row), Appearance(**row, fate="replaced", reason="its file changed or was removed"))
     rejects = search(tables, current_files(tables, "rejects"), ["origin", "source", "reason"], among("origin", [name]))
     erased = _erased(tables.home, name)
@@ -67,12 +80,12 @@ def _appearances(tables: Tables, name: str) -> list[Appearance]:
     return [*rows.values(), *rejected, *erased]
 
 
-def _verdict(row: ColumnValues) -> Appearance:
+def _verdict(row: ColumnValues) -> ColumnValues:
     if "split" in row:
-        return Appearance(**row, fate="in_dataset" if row["split"] == "train" else "held_out")
+        return row | {"fate": "in_dataset" if row["split"] == "train" else "held_out"}
     if row["reason"].endswith("duplicate"):
-        return Appearance(**row, fate="duplicate")
-    return Appearance(**row, fate="replaced" if row["reason"] in _SUPERSEDED else "filtered")
+        return row | {"fate": "duplicate"}
+    return row | {"fate": "replaced" if row["reason"] in _SUPERSEDED else "filtered"}
 
 
 def _erased(home: Home, name: str) -> list[Appearance]:

@@ -1,4 +1,4 @@
-"""The key and origin of documents that have left every snapshot of `raw`, so that old models can still name them."""
+"""The key, origin and metadata of documents that have left every snapshot of `raw`, for old models' lineage."""
 
 from collections.abc import Collection, Iterable
 
@@ -7,13 +7,13 @@ import pyarrow.compute as pc
 
 from lakemill.lineage.erasures import read_erasures
 from lakemill.storage import Location
-from lakemill_etl.lineage.search import NAMING
+from lakemill_etl.lineage.search import DESCRIBING
 from lakemill_etl.tables.merging import groups_to_merge
 from lakemill_etl.tables.parts import ROW_GROUP_BYTES, PartFile, PartWriter, gathered, read_part
 from lakemill_etl.tables.schemas import SCHEMAS
 from lakemill_etl.tables.store import Tables
 
-_SCHEMA = pa.schema(SCHEMAS["raw"].field(name) for name in NAMING)
+_SCHEMA = pa.schema(SCHEMAS["raw"].field(name) for name in DESCRIBING)
 _NAME = ["doc_id", "key", "source"]
 _BYTES_AT_ONCE = 256 << 20
 
@@ -43,9 +43,9 @@ def retire(tables: Tables, going: Collection[str], staying: Iterable[str]) -> No
             rows = rows.filter(pc.invert(pc.is_in(_names(rows), _names(others).combine_chunks())))
             if not len(rows):  # as after a merge, whose files come first
                 break
-        return rows.group_by(NAMING, use_threads=False).aggregate([])
+        return rows.group_by(DESCRIBING, use_threads=False).aggregate([])
 
-    pieces = (rows for uri in going if locate(uri).exists() for rows in read_part(locate(uri), NAMING))
+    pieces = (rows for uri in going if locate(uri).exists() for rows in read_part(locate(uri), DESCRIBING))
     _write(tables, map(only_here, gathered(pieces, _BYTES_AT_ONCE)))
     _merge_small(tables)
 
@@ -75,7 +75,10 @@ def _merge_small(tables: Tables) -> None:
     """Merge the small files. If this is cut short, some names are stored twice, which changes no answer."""
     locate = tables.home.locate
     for group in groups_to_merge(PartFile(uri, (), 0, size) for uri, size in _sizes(tables).items()):
-        _write(tables, gathered((rows for part in group for rows in read_part(locate(part.uri))), ROW_GROUP_BYTES))
+        _write(
+            tables,
+            gathered((rows for part in group for rows in read_part(locate(part.uri), DESCRIBING)), ROW_GROUP_BYTES),
+        )
         for part in group:
             locate(f"{part.uri}.whole").delete()
     discard_drafts(tables)

@@ -17,6 +17,7 @@ from lakemill_etl.tables.store import Tables
 T = TypeVar("T")
 
 NAMING = ["doc_id", "key", "origin", "source"]  # the columns that name a document
+DESCRIBING = [*NAMING, "metadata"]
 _LOOKS = 3
 _NUMBERED = re.compile(r"(.*)[:@]([0-9]{1,20})", re.DOTALL)  # an origin with a line or an offset
 

@@ -98,10 +98,10 @@ class _Compiler:
             case exp.Like() | exp.ILike():
                 return self._like(node, None)
             case exp.Is(expression=exp.Null()):
-                return lambda row: left(row) is None
+                return _applied(lambda value: value if isinstance(value, Unclear) else value is None, left)
             case exp.Is(expression=exp.Boolean()):
-                truth, wanted = self.truth(node.this), node.expression.this
-                return lambda row: truth(row) is wanted
+                wanted, truth = node.expression.this, self.truth(node.this)
+                return _applied(lambda value: value if isinstance(value, Unclear) else value is wanted, truth)
             case exp.In() if node.args.get("field"):
                 items = self._value(node.args["field"])
                 return lambda row: comparing.within(left(row), items(row), name)

@@ -57,7 +57,11 @@ def lookup(record: Mapping[str, Any], field: str) -> Any:
 
 def wanted_columns(options: ReadOptions, names: Sequence[str]) -> list[str]:
     """Choose, of a file's top-level columns, those that the text, the key, the metadata and `where` come from."""
-    fields = (*options.columns, options.id_field or DEFAULT_ID_FIELD)
+    return wanted_among((*options.columns, options.id_field or DEFAULT_ID_FIELD), names)
+
+
+def wanted_among(fields: Iterable[str], names: Sequence[str]) -> list[str]:
+    """Choose the top-level columns that are these fields, or hold them."""
     wanted = {fold(name) for field in fields for name in (field, _dotted(field).partition(".")[0])}
     return [name for name in names if fold(name) in wanted and names.count(name) == 1]
 

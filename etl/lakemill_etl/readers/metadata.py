@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import date, time
 from decimal import Decimal
 from json.encoder import encode_basestring
@@ -19,6 +19,14 @@ def encoded(values: Mapping[str, Any]) -> str:
 
 def decoded(stored: str | None) -> dict[str, Any]:
     return json.loads(stored) if stored else {}
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
 
 
 def _json(value: Any) -> str:

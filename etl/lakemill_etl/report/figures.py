@@ -6,13 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lakemill.errors import LakemillError
 from lakemill.indexed.format import parse
+from lakemill.indexed.sidecars import Sidecars
+from lakemill.lineage.breakdown import FEW_VALUES, Value, kept_fields
 from lakemill.storage.artifacts import Shard
 from lakemill.storage.home import Home
 from lakemill_etl.curation import rules
 from lakemill_etl.curation.findings import histogram, summed
+from lakemill_etl.lineage.values import field_values
 from lakemill_etl.tables.parts import read_part
 from lakemill_etl.tables.store import Tables
+
+_MOST_VALUES, _LARGEST_SHOWN = 10_000, 10
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,13 @@ class Step:
     name: str
     left: int
     lost: int = 0
+
+
+@dataclass(frozen=True)
+class Share:
+    value: str
+    documents: int
+    tokens: int
 
 
 def rejections(tables: Tables) -> Counter[tuple[str, str]]:
@@ -46,6 +59,25 @@ def funnel(accepted: int, rejected: int, dropped: Counter[str]) -> list[Step]:
         if lost:
             steps.append(Step(name, steps[-1].left - lost, lost))
     return steps
+
+
+def tokens_by_metadata(home: Home, snapshot_id: int | None, shards: list[Shard]) -> dict[str, list[Share]]:
+    """Break the train split down by each metadata field, but for those that are nearly unique, such as a URL."""
+    fields, shards, sidecars = kept_fields(home), [shard for shard in shards if shard.split == "train"], Sidecars(home)
+    result = {}
+    with suppress(LakemillError):  # the shards were freed by `gc`
+        found = field_values(home, snapshot_id, shards, fields, _MOST_VALUES) if fields and shards else {}
+        for field, values in found.items():
+            documents, tokens = Counter[str](), Counter[str]()
+            for prefix, codes in values.codes.items():
+                documents += values.totals(codes)
+                tokens += values.totals(codes, sidecars.index(prefix).lengths)
+            shown = tokens.most_common(FEW_VALUES if len(tokens) <= FEW_VALUES else _LARGEST_SHOWN)
+            result[field] = shares = [Share(Value.parsed(text).label, documents.pop(text), n) for text, n in shown]
+            if documents:
+                rest = tokens.total() - sum(share.tokens for share in shares)
+                shares.append(Share(f"({len(documents):,} other values)", documents.total(), rest))
+    return result
 
 
 def token_lengths(home: Home, shards: list[Shard]) -> dict[int, int]:

@@ -61,6 +61,7 @@ def render(home: Home, outcomes: Mapping[str, Outcome]) -> str:
         withheld=rules.ON_REQUEST,
         documents=documents,
         tokens=tokens,
+        by_metadata=figures.tokens_by_metadata(home, curated.snapshot_id, shards),
         token_lengths=figures.token_lengths(home, shards),
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from lakemill_etl.tables.parts import ROW_GROUP_BYTES, PartFile, PartWriter, gathered, read_part
+from lakemill_etl.tables.parts import ROW_GROUP_BYTES, PartFile, PartWriter, gathered, read_part, with_newer
 from lakemill_etl.tables.schemas import SCHEMAS
 from lakemill_etl.tables.store import Tables
 
@@ -38,6 +38,6 @@ def merged(tables: Tables, table: str, group: list[PartFile]) -> list[PartFile]:
 def write_like(tables: Tables, table: str, like: PartFile, pieces: Iterable[pa.Table]) -> list[PartFile]:
     """Write rows to a new file in the partition of another."""
     with PartWriter(tables.data(table), SCHEMAS[table], like.partition) as writer:
-        for rows in gathered(pieces, ROW_GROUP_BYTES):
+        for rows in gathered((with_newer(rows, SCHEMAS[table].names) for rows in pieces), ROW_GROUP_BYTES):
             writer.write(rows)
     return writer.parts

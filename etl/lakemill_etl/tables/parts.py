@@ -45,7 +45,7 @@ class PartWriter:
     def write(self, table: pa.Table) -> None:
         if not len(table):
             return
-        table = _with_newer(table, self._schema.names).select(self._schema.names).cast(self._schema)
+        table = with_newer(table, self._schema.names).select(self._schema.names).cast(self._schema)
         if self._writer is None:
             self._path = self._stack.enter_context(self._folder.writing()) / self._name
             self._writer = pq.ParquetWriter(
@@ -81,11 +81,11 @@ class PartWriter:
             raise
 
 
-def _with_newer(rows: pa.Table, wanted: list[str]) -> pa.Table:
+def with_newer(rows: pa.Table, wanted: list[str]) -> pa.Table:
     """Add, as null, the wanted columns that a file from before their time lacks."""
-    for name, kind in ADDED_COLUMNS.items():
+    for name in ADDED_COLUMNS:
         if name in wanted and name not in rows.column_names:
-            rows = rows.append_column(name, pa.nulls(len(rows), kind))
+            rows = rows.append_column(name, pa.nulls(len(rows), pa.string()))
     return rows
 
 
@@ -117,7 +117,7 @@ def read_part(
                 bounds = parquet.metadata.row_group(index).column(0).statistics
                 if ids and bounds and (bounds.max < ids[0] or bounds.min >= ids[1]):
                     continue
-                table = _with_newer(parquet.read_row_group(index, columns, use_threads=False), columns or [])
+                table = with_newer(parquet.read_row_group(index, columns, use_threads=False), columns or [])
                 if ids:
                     table = table.filter(
                         pc.and_(pc.greater_equal(table["doc_id"], ids[0]), pc.less(table["doc_id"], ids[1]))

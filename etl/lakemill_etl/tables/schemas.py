@@ -27,10 +27,12 @@ SCHEMAS = {
         field_sizes=_STRING,  # a change stream's row: how its text divides into the source's text fields
     ),
     "rejects": _schema(origin=_STRING, reason=_STRING, detail=_STRING, source=_STRING, input=_STRING, position=_LONG),
-    "curated": _schema(doc_id=_STRING, key=_STRING, origin=_STRING, text=_TEXT, source=_STRING, split=_STRING),
+    "curated": _schema(
+        doc_id=_STRING, key=_STRING, origin=_STRING, text=_TEXT, source=_STRING, split=_STRING, metadata=_TEXT
+    ),
     "dropped": _schema(
         doc_id=_STRING, key=_STRING, origin=_STRING, reason=_STRING, source=_STRING, duplicate_of=_STRING
     ),
 }
-ADDED_COLUMNS = {"metadata": _TEXT, "field_sizes": _STRING}  # files that the first release wrote lack these
+ADDED_COLUMNS = ("metadata", "field_sizes")  # strings, which the files of the first release lack
 PARTITIONS = {"raw": ("source",), "rejects": ("source",), "curated": ("source", "split"), "dropped": ("source",)}

@@ -1,8 +1,13 @@
-"""Users' own filters: functions from an Arrow array of texts to one boolean each, true to keep."""
+"""Users' own filters: functions from an Arrow array of texts to one boolean each, true to keep.
 
+A filter with a second parameter, `metadata`, is also given a list with a dict for each text.
+"""
+
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -15,6 +20,7 @@ import pyarrow as pa
 
 from lakemill.errors import UsageError
 from lakemill.storage.hashing import digest, file_digest
+from lakemill_etl.readers.metadata import decoded
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class CustomFilter:
     name: str
     source: str | None  # a file's code, which travels to the executors so that they need not see the file
     version: str  # changes with the module's code
+    reads_metadata: bool = False
 
     @classmethod
     def load(cls, path: str) -> Self:
@@ -38,17 +45,25 @@ class CustomFilter:
             ) from None
         if not callable(function):
             raise UsageError(f"{path}, of curate.custom_filters, is not a function. Name one.")
-        return cls(module, name, source, digest([name, source or [module, file and file_digest(file)]]))
+        version = digest([name, source or [module, file and file_digest(file)]])
+        return cls(module, name, source, version, _metadata_parameter(function) is not None)
 
-    def drops(self, texts: pa.Array) -> np.ndarray:
+    def drops(self, texts: pa.Array, metadata: pa.Array | pa.ChunkedArray | None = None) -> np.ndarray:
+        given = "a pyarrow array of strings" + ", and a list of dicts" * self.reads_metadata
         try:
-            answer = _function(self.module, self.name, self.source)(texts)
+            function = _function(self.module, self.name, self.source)
+            if parameter := _metadata_parameter(function):
+                values = list(map(decoded, [None] * len(texts) if metadata is None else metadata.to_pylist()))
+                by_name = parameter.kind != parameter.POSITIONAL_ONLY
+                answer = function(texts, **{parameter.name: values}) if by_name else function(texts, values)
+            else:
+                answer = function(texts)
             keep = np.asarray(answer)
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise UsageError(
                 f"The filter {self.name} failed at {frame.filename}:{frame.lineno} with {type(error).__name__}: "
-                f"{str(error)[:200]}. It is given a pyarrow array of strings. Correct it, or curate.custom_filters."
+                f"{str(error)[:200]}. It is given {given}. Correct it, or curate.custom_filters."
             ) from None
         if keep.dtype != bool or keep.shape != (len(texts),):
             raise UsageError(
@@ -58,8 +73,18 @@ class CustomFilter:
         return ~keep
 
 
+def _metadata_parameter(function: Callable[..., Any]) -> inspect.Parameter | None:
+    """Find the parameter after the first that is named `metadata`, or else a second one that needs a value."""
+    with suppress(ValueError):  # compiled functions may have no signature
+        later = list(inspect.signature(function).parameters.values())[1:]
+        later = [each for each in later if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        named = [each for each in later if each.name == "metadata"]
+        return next(iter(named or [each for each in later[:1] if each.default is each.empty]), None)
+    return None
+
+
 @cache
-def _function(module: str, name: str, source: str | None) -> Callable[[pa.Array], Any]:
+def _function(module: str, name: str, source: str | None) -> Callable[..., Any]:
     if source is None:
         return getattr(import_module(module), name)
     loaded = ModuleType(f"{Path(module).stem}_{digest(source)[:8]}")

@@ -1,10 +1,12 @@
 """Computing each document's facts: its size, the filters' verdict and its MinHash bands.
 
-They are all that curation learns from the text. They are cached for each file of `raw`, so text is examined once.
+They are all that curation learns from the text and its metadata. They are cached for each file of `raw`, so text is
+examined once.
 """
 
 import hashlib
 import unicodedata
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -50,7 +52,7 @@ class Examiner:
         code = [VERSION, unicodedata.unidata_version, [custom.version for custom in self.custom]]
         return digest([code, settings, self.needs_minhash, self.evaluation_id])
 
-    def examine(self, texts: pa.ChunkedArray | pa.Array) -> pa.Table:
+    def examine(self, texts: pa.ChunkedArray | pa.Array, metadata: pa.ChunkedArray | None = None) -> pa.Table:
         """Give each text its `size` in bytes, its `verdict` (the first rule that drops it) and any MinHash `bands`."""
         verdicts, keys = (
             np.full(len(texts), None, object),
@@ -59,7 +61,7 @@ class Examiner:
         if self.needs_minhash or self.overlap or self.settings.filters != "none":
             self._measure(texts, verdicts, keys)
         if self.settings.languages or self.custom:
-            self._ask(texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts, verdicts)
+            self._ask(texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts, metadata, verdicts)
         facts = {"size": pc.binary_length(texts).cast(pa.int64()), "verdict": pa.array(verdicts, pa.string())}
         if self.needs_minhash:
             facts["bands"] = pa.Array.from_buffers(_BANDS, len(texts), [None, pa.py_buffer(keys)])
@@ -87,17 +89,19 @@ class Examiner:
             if self.needs_minhash:
                 keys[rows] = minhash.band_keys(shingles)
 
-    def _ask(self, texts: pa.Array, verdicts: np.ndarray) -> None:
+    def _ask(self, texts: pa.Array, metadata: pa.ChunkedArray | None, verdicts: np.ndarray) -> None:
         """Run the language filter and users' filters. They are slow, so each sees only what is not yet dropped."""
-        filters = [(f"custom_{custom.name}", custom.drops) for custom in self.custom]
+        filters: list[tuple[str, Callable[..., np.ndarray]]] = [
+            (f"custom_{custom.name}", custom.drops) for custom in self.custom
+        ]
         if codes := self.settings.languages:
             from lakemill_etl.curation.annotators.languages import in_other_language
 
-            filters.insert(0, ("language", lambda texts: in_other_language(texts, codes)))
+            filters.insert(0, ("language", lambda texts, _: in_other_language(texts, codes)))
         for reason, drops in filters:
             left = np.flatnonzero(~verdicts.astype(bool) & (pc.binary_length(texts).fill_null(0).to_numpy() > 0))
             if len(left):
-                verdicts[left[drops(texts.take(left))]] = reason
+                verdicts[left[drops(texts.take(left), None if metadata is None else metadata.take(left))]] = reason
 
 
 def facts_of(examiner: Examiner, file: Location, doc_ids: pa.ChunkedArray, cached: Location) -> pa.Table:
@@ -107,7 +111,8 @@ def facts_of(examiner: Examiner, file: Location, doc_ids: pa.ChunkedArray, cache
         stored = pq.ParquetFile(pa.BufferReader(cached.read_bytes()), pre_buffer=False, page_checksum_verification=True)
         if (stored.schema_arrow.metadata or {}).get(_EXAMINED_IDS) == ids:
             return stored.read(use_threads=False)
-    facts = pa.concat_tables(examiner.examine(rows["text"]) for rows in read_part(file, ["text"]))
+    columns = ["text", "metadata"] if any(custom.reads_metadata for custom in examiner.custom) else ["text"]
+    facts = pa.concat_tables(examiner.examine(*rows.select(columns).columns) for rows in read_part(file, columns))
     sink, labelled = pa.BufferOutputStream(), facts.replace_schema_metadata({_EXAMINED_IDS: ids})
     pq.write_table(labelled, sink, use_dictionary=["verdict"], write_statistics=False, write_page_checksum=True)
     with suppress(FileNotFoundError):
