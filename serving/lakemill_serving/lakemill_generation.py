@@ -42,8 +42,10 @@ def generate(
 class _Generator:
     def __init__(self, folder: str) -> None:
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
-        self._model: Any = AutoModelForCausalLM.from_pretrained(folder)
-        self._model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+        on_gpu = torch.cuda.is_available()
+        dtype = torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+        self._model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self._model.to("cuda" if on_gpu else "cpu").eval()
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> list[str]:
         prompts = model_input.iloc[:, 0] if hasattr(model_input, "iloc") else model_input

@@ -1,25 +1,20 @@
 """Loading a model with `transformers`, from the registry, a folder or Hugging Face."""
 
-import logging
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from lakemill.config import Config
+from lakemill.config.evaluation import Precision
 from lakemill.errors import UsageError
-from lakemill.registry.registry import CHALLENGER, CHAMPION, Registry, Version
-from lakemill.storage.home import Home
-
-log = logging.getLogger(__name__)
-
-ConfigSource = Config | Callable[[], Config] | None
+from lakemill.registry.registry import Registry, Version
+from lakemill_serving import devices
+from lakemill_serving.references import WHAT_NAMES_A_MODEL, ConfigSource, ModelFolder, resolve_ref
 
 
 @dataclass(frozen=True)
@@ -30,62 +25,71 @@ class LoadedModel:
     version: int | None = None
     erased: bool = False  # the version is marked so in the registry
 
-
-def load_model(ref: str, config: ConfigSource = None, *, device: str = "cpu") -> LoadedModel:
-    """Load the model that an alias, a version, a folder or a Hugging Face id names. The first two need `config`."""
-    if ref not in (CHAMPION, CHALLENGER) and not ref.isdecimal():
-        if "/" in ref or os.path.isdir(ref):
-            return load_folder(os.path.expanduser(ref), ref, device=device)
-        # A bare word is an alias if the registry has it, and otherwise an id such as "gpt2".
-        try:
-            registry = _registry(ref, config)
-            version = registry.resolve(ref)
-        except UsageError as unknown:
-            try:
-                return load_folder(ref, ref, device=device)
-            except UsageError:
-                raise UsageError(f'"{ref}" is no folder and no Hugging Face model. {unknown}') from None
-    else:
-        registry = _registry(ref, config)
-        version = registry.resolve(ref)
-    if version.erased_warning:
-        log.warning("%s", version.erased_warning)
-    return load_version(registry, version, device=device)
+    @property
+    def context(self) -> int:
+        return int(getattr(self.model.config, "max_position_embeddings", None) or 2048)
 
 
-def load_version(registry: Registry, version: Version, *, device: str = "cpu") -> LoadedModel:
-    with registry.weights(version) as folder:
-        loaded = load_folder(folder, f"{registry.name} version {version.number}", device=device)
-    return LoadedModel(loaded.model, loaded.tokenizer, loaded.name, version.number, version.erased)
+def load_model(
+    ref: str, config: ConfigSource = None, *, device: str = "cpu", precision: Precision = "auto"
+) -> LoadedModel:
+    """Load the model that an alias, a version, a folder, a Hugging Face id or `base` names."""
+    found = resolve_ref(ref, config)
+    if isinstance(found, ModelFolder):
+        return load_folder(found, ref, device=device, precision=precision)
+    return load_version(*found, device=device, precision=precision)
 
 
-def load_folder(folder: str | Path, name: str, *, device: str = "cpu") -> LoadedModel:
+def load_version(
+    registry: Registry, version: Version, *, device: str = "cpu", precision: Precision = "auto"
+) -> LoadedModel:
+    with registry.weights(version) as path:
+        name = f"{registry.name} version {version.number}"
+        loaded = load_folder(ModelFolder(str(path)), name, device=device, precision=precision)
+    return replace(loaded, version=version.number, erased=version.erased)
+
+
+def load_folder(folder: ModelFolder, name: str, *, device: str = "cpu", precision: Precision = "auto") -> LoadedModel:
+    """Load a model. With `device` "cuda", its weights go straight to one GPU, or to as many as they need."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    if str(folder).startswith((".", "/")) and not (Path(folder) / "config.json").exists():
-        raise UsageError(f"{folder} is not a model folder: it has no config.json. `lakemill models export` writes one.")
+    path, dtype = folder.fetch(), devices.dtype_for(precision, device)
+    if not folder.on_hub and not (Path(path) / "config.json").exists():
+        raise UsageError(
+            f"{folder.place} is not a model folder: it has no config.json. `lakemill models export` writes one."
+        )
+    source: dict[str, Any] = {"revision": folder.revision, "trust_remote_code": False}
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(path, **source)
+        tokenizer = _tokenizer(folder.tokenizer or folder, config)
+        size, free = (_weight_bytes(config, dtype), devices.free_gpu_memory()) if device == "cuda" else (0, {})
+        placement = devices.placement(name, size, free) if free else {}
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            path, config=config, dtype=dtype, output_loading_info=True, **source, **placement
         )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"Cannot load {name}: {cause}\nName an alias, a version, a model folder or a Hugging Face model id."
-        ) from error
+        raise UsageError(f"Cannot load {name}: {cause}\n{WHAT_NAMES_A_MODEL}") from error
     model, report = loaded
     if report["missing_keys"]:  # transformers would fill them at random
         raise UsageError(f"Cannot load {name}: its weights lack {min(report['missing_keys'])}. Export it again.")
-    return LoadedModel(model.to(device).eval(), tokenizer, name)
+    if free and any(parameter.is_meta for parameter in model.parameters()):  # whole layers did not pack into the room
+        raise devices.too_large(name, size, free)
+    return LoadedModel(model.eval(), tokenizer, name)
 
 
-def best_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def _tokenizer(folder: ModelFolder, config: Any) -> Any:
+    path = folder.fetch()
+    if os.path.isfile(path):
+        tokenizer = PreTrainedTokenizerFast(tokenizer_file=path)
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(path, revision=folder.revision, trust_remote_code=False)
+    if tokenizer.eos_token_id is None and (ends := getattr(config, "eos_token_id", None)) is not None:
+        tokenizer.eos_token_id = ends if isinstance(ends, int) else ends[0]
+    return tokenizer
 
 
-def _registry(ref: str, config: ConfigSource) -> Registry:
-    if config is None:
-        raise UsageError(f'"{ref}" names a registered model, so it needs the config of its pipeline.')
-    return Registry(Home.open(config() if callable(config) else config, create=False))
+def _weight_bytes(config: Any, dtype: torch.dtype) -> int:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config).num_parameters() * dtype.itemsize

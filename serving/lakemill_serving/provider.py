@@ -1,19 +1,43 @@
 """What this package offers core, beside its stages. Each method imports what it needs, since torch is slow to load."""
 
+from collections.abc import Sequence
+
 from lakemill.config import Config
+from lakemill.config.evaluation import Task
 from lakemill.providers.serving import Continuation, Interpreter, LazyConfig, Serving
+from lakemill.storage.home import Home
+from lakemill.storage.suites import Suites, TaskSuite
+from lakemill.storage.verdicts import Judgement, ModelScores
 
 
 class ServingProvider(Serving):
     def generate(
         self, ref: str, config: LazyConfig, prompt: str, *, max_tokens: int, temperature: float, seed: int
     ) -> Continuation:
+        from lakemill_serving.devices import best_device
         from lakemill_serving.lakemill_generation import generate
-        from lakemill_serving.loading import best_device, load_model
+        from lakemill_serving.loading import load_model
 
         loaded = load_model(ref, config, device=best_device())
         text = generate(loaded.model, loaded.tokenizer, prompt, max_tokens, temperature, seed)
         return Continuation(model=loaded.name, version=loaded.version, prompt=prompt, text=text)
+
+    def named_task(self, task: Task) -> TaskSuite:
+        from lakemill_serving.evaluation.task_loading import named_task
+
+        return named_task(task)[1]
+
+    def score(self, home: Home, suites: Suites, held_out_files: Sequence[str], ref: str) -> ModelScores:
+        from lakemill_serving.release import by_hand
+
+        return by_hand.score(home, suites, held_out_files, ref)
+
+    def compare(
+        self, home: Home, suites: Suites, held_out_files: Sequence[str], a: str, b: str
+    ) -> tuple[Judgement, str]:
+        from lakemill_serving.release import by_hand
+
+        return by_hand.compare(home, suites, held_out_files, a, b)
 
     def serve(self, ref: str, config: Config | None, host: str, port: int) -> None:
         from lakemill_serving.server.running import serve

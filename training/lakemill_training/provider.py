@@ -1,7 +1,8 @@
 """What this package offers core, beside its stage. Each method imports what it needs, since torch is slow to load."""
 
 from lakemill.config import Config
-from lakemill.providers.training import MemoryPlan, Training
+from lakemill.providers.training import Adaptation, MemoryPlan, Training
+from lakemill.storage import locate
 from lakemill.storage.home import Home
 
 
@@ -19,6 +20,13 @@ class TrainingProvider(Training):
         from lakemill_training.stages import preflight
 
         preflight.pin(home)
+
+    def adaptation(self, place: str) -> Adaptation:
+        from lakemill_training.models.huggingface.origin import Origin
+        from lakemill_training.stages.cautions import adapting_rate
+
+        model = Origin.resolve(place).architecture(locate)
+        return Adaptation(lr=adapting_rate(model), context=model.positions)
 
     def plan(self, config: Config, gpus: int | None, gpu_memory_gib: float | None) -> MemoryPlan:
         from lakemill_training.planner.report import make_report

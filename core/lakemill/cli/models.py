@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from lakemill.cli import scoring
 from lakemill.cli.options import (
     DEFAULT_CONFIG,
     ConfigOption,
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from lakemill.registry.history import ChampionChange
     from lakemill.registry.registry import Registry, Version
 
-app = typer.Typer(help="List, promote, roll back and export registered models.", no_args_is_help=True)
+app = typer.Typer(help="List, score, compare, promote, roll back and export models.", no_args_is_help=True)
 
 ReasonOption = Annotated[str, typer.Option(metavar="TEXT", help="Why; kept in the history.")]
 AllowErasedOption = Annotated[bool, typer.Option("--allow-erased", help="Even if the version is marked erased.")]
@@ -93,6 +94,10 @@ def show(
     facts |= {"aliases": ", ".join(version.aliases), "erasures": ", ".join(version.erasures)}
     facts["erased"] = "yes: it may recite erased documents" if version.erased else "no"
     print_table(None, [(name.replace("_", " "), value) for name, value in facts.items() if value])
+
+
+app.command()(scoring.score)
+app.command()(scoring.compare)
 
 
 @app.command()

@@ -86,7 +86,7 @@ def _facts(result: "RunResult") -> dict[str, str]:
         facts["documents"] = f"{curate['kept']:,} kept of {curate['input']:,}"
     if rejected := sum(outputs[name].get("rejected", 0) for name in ("ingest_lake", "ingest_stream")):
         facts["rejected"] = f"{rejected:,} rows; `lakemill data dump rejects` lists them"
-    if warnings := outputs["ingest_stream"].get("warnings"):
+    if warnings := [warning for each in outputs.values() for warning in each.get("warnings", ())]:
         facts["warning"] = " ".join(warnings)
     if shards := outputs["tokenize"].get("shards"):
         tokens = [sum(s["tokens"] for s in shards if s["split"] == split) for split in ("train", "validation")]
@@ -99,10 +99,16 @@ def _facts(result: "RunResult") -> dict[str, str]:
         facts["not trained"] = train["reason"]
     if "loss" in (evaluate := outputs["evaluate"]):
         facts["held out"] = f"loss {evaluate['loss']:.3f}, {evaluate['bits_per_byte']:.3f} bits per byte"
+    if scores := result.stages["evaluate"].summary.partition("; ")[2] if "loss" in evaluate else "":
+        facts["scores"] = scores
     if "version" in (register := outputs["register"]):
         facts["version"] = f"{register['version']} of {register['model']}, in {register['tracking_uri']}"
     if champion := outputs["promote"].get("champion"):
         facts["champion"] = f"version {champion}. {result.stages['promote'].summary}"
+    elif "version" in register and outputs["promote"]:
+        facts["champion"] = f"none. {result.stages['promote'].summary}"
+    if unchecked := outputs["promote"].get("unchecked"):
+        facts["unchecked"] = "; ".join(unchecked)
     if upkeep := result.stages["prepare"].summary.partition(UPKEEP_HEADING)[2]:
         facts["upkeep"] = upkeep
     return facts

@@ -12,13 +12,16 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write lakemill.yaml.")],
     lake: Annotated[str | None, typer.Option(metavar="PATH", help="Your text: a folder, glob or s3:// URI.")] = None,
     as_json: JsonOption = False,
+    base: Annotated[
+        str | None, typer.Option("--from", metavar="MODEL", help="Adapt this Hugging Face id, folder or s3:// URI.")
+    ] = None,
 ) -> None:
     """Write a short, commented lakemill.yaml."""
     import shlex
 
     from lakemill.cli.starter import write_starter_config
 
-    file = write_starter_config(folder, lake)
+    file = write_starter_config(folder, lake, base)
     if as_json:
         print_json({"config": str(file.absolute())})
     else:
@@ -42,8 +45,9 @@ def demo(
     if as_json:
         print_json(result.model_dump(mode="json"))
         return
-    print(f'\nThe champion continues "{PROMPT}":\n')
-    generate(PROMPT, temperature=0.7, config=config, overrides=overrides)
+    if result.stages["promote"].outputs.get("champion"):
+        print(f'\nThe champion continues "{PROMPT}":\n')
+        generate(PROMPT, temperature=0.7, config=config, overrides=overrides)
     print_closing_summary(result, config)
 
 

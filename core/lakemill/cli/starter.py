@@ -18,10 +18,7 @@ sources:
     text_field: text  # the column that holds the text; a text file is one document
 
 curate: {{validation_fraction: 0.02}}  # the share of documents held out for scoring
-tokenizer: {{vocab_size: 4096}}  # or {{from: openai-community/gpt2}}
-model: {{family: llama, layers: 4, hidden: 128, heads: 4}}  # small enough for a laptop
-train: {{steps: 200, seq_len: 128, global_batch: 16, micro_batch: 4, lr: 3.0e-3}}
-parallel: {{tensor: 1}}  # ranks that share each layer
+{model}parallel: {{tensor: 1}}  # ranks that share each layer
 keep: {{versions: 3, auto_gc: true}}  # runs free the checkpoints and shards of older versions, which still load
 
 # Under Airflow (`lakemill up`), retrain on Mondays at 03:00 UTC:
@@ -29,16 +26,48 @@ keep: {{versions: 3, auto_gc: true}}  # runs free the checkpoints and shards of 
 """
 
 
-def write_starter_config(folder: Path, lake: str | None) -> Path:
+_FROM_SCRATCH = """\
+tokenizer: {vocab_size: 4096}  # or {from: openai-community/gpt2}
+model: {family: llama, layers: 4, hidden: 128, heads: 4}  # small enough for a laptop
+train: {steps: 200, seq_len: 128, global_batch: 16, micro_batch: 4, lr: 3.0e-3}
+"""
+
+_ADAPTING = """\
+model: {{from: {place}}}  # with its tokenizer; a version must beat it to be promoted
+# A low rate: that of a new model would wreck pretrained weights.
+train: {{steps: 100, seq_len: {seq_len}, global_batch: 8, micro_batch: 2, lr: {lr:.1e}, weight_decay: 0.01}}
+evaluate:
+  max_megabytes_per_source: 0.2  # enough to judge by, and quick without a GPU
+  # reference: [general/]  # text that is never trained on, to limit what the model forgets
+  # tasks: [{{name: ours, path: questions.jsonl}}]  # your own questions, or lm-eval's tasks by name
+"""
+_LONGEST_SEQUENCE = 256  # a laptop's
+
+
+def write_starter_config(folder: Path, lake: str | None, base: str | None = None) -> Path:
     file = folder / "lakemill.yaml"
     if file.exists():
         raise UsageError(f"{file} already exists. Edit it, or choose another folder.")
+    model = _adapting(folder, base) if base else _FROM_SCRATCH
     make_folder(folder if lake else folder / "lake")
     name = re.sub(r"[^A-Za-z0-9_-]+", "-", folder.resolve().name).strip("-_")[:64] or "pipeline"
     path = _seen_from(folder, lake) if lake else "lake/"
-    quoted = json.dumps(path, ensure_ascii=False).replace("${", "$${")
-    file.write_text(_TEMPLATE.format(name=json.dumps(name), lake=quoted), encoding="utf-8")
+    file.write_text(_TEMPLATE.format(name=json.dumps(name), lake=_quoted(path), model=model), encoding="utf-8")
     return file
+
+
+def _adapting(folder: Path, base: str) -> str:
+    """Write the settings that suit a pretrained model, given as a Hugging Face id, a folder or an s3:// URI."""
+    from lakemill.providers.loading import load_training
+
+    is_path = os.path.exists(base) or base.startswith((".", "/", "~"))
+    suits = load_training().adaptation(os.path.abspath(os.path.expanduser(base)) if is_path else base)
+    place = os.path.join(".", _seen_from(folder, base)) if is_path else base  # never to be taken for an id
+    return _ADAPTING.format(place=_quoted(place), seq_len=min(suits.context, _LONGEST_SEQUENCE), lr=suits.lr)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("${", "$${")
 
 
 def make_folder(folder: Path) -> None:

@@ -71,6 +71,11 @@ class Evaluate(Section):
     """The GPUs that scoring asks for on AWS and Kubernetes. By default, [what the layout
     suggests](evaluation.md#large-models)."""
 
+    def places(self) -> dict[str, str]:
+        """Map the keys that name files to those files."""
+        entries = {"reference": [each.path for each in self.reference], "tasks": [each.path for each in self.tasks]}
+        return {f"evaluate.{key}[{n}]": path for key, paths in entries.items() for n, path in enumerate(paths) if path}
+
     @field_validator("tasks")
     @classmethod
     def _names_differ(cls, tasks: list[Task]) -> list[Task]:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import AfterValidator, Field, ValidationError
 
 from lakemill import secrets
+from lakemill.config.evaluation import Precision
 from lakemill.config.operations import WebAddress
 from lakemill.config.section import Count, Positive, Section, Whole
 from lakemill.errors import UsageError
@@ -43,6 +44,8 @@ class Serve(Section):
     """How long a request's head may take to arrive, and how long its body may stall."""
     poll_seconds: Positive = 2.0
     """How often the registry's aliases are read."""
+    precision: Precision = "auto"
+    """What models run in. `auto` is bf16 on GPUs that have it, and otherwise fp32."""
 
 
 class Sync(Section):

@@ -1,4 +1,4 @@
-"""Erasure in and around the registry: tags on affected versions, their generated samples, and the data reports."""
+"""Erasure in and around the registry: tags on affected versions, their generated samples, and the pages."""
 
 import re
 import sqlite3
@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from lakemill.lineage.erasures import REMOVED, Erasure
 from lakemill.registry.model_records import ModelRecord, model_record_files, write_model_record
 from lakemill.registry.registry import ERASED_TAG, Registry, Version
-from lakemill.storage.home import DATA_REPORT, Home
+from lakemill.storage.home import COMPARISON_PAGE, DATA_REPORT, Home
 from lakemill.storage.records import read_hint
 
 _SAMPLES = re.compile(r"(?<=^### Samples\n\n).*?(?=\n\n###|\n\nThe rest is|\Z)", re.DOTALL | re.MULTILINE)
@@ -29,7 +29,7 @@ def clean_models(registry: Registry, erasure: Erasure) -> set[str]:
 
 
 def erase_model_texts(registry: Registry, erasure: Erasure, clean: Collection[str]) -> None:
-    """Remove the data reports, and the text that models outside `clean` generated, from records and MLflow."""
+    """Remove the pages, and the text that models outside `clean` generated, from records and MLflow."""
     versions = registry.versions()
     affected = [version for version in versions if version.number in erasure.affected_models]
     _erase_recorded_samples(registry.home, clean)
@@ -68,7 +68,7 @@ def _erase_published_samples(registry: Registry, version: Version) -> None:
 
 
 def _erase_reports(registry: Registry) -> None:
-    """Blank the data report of every run, deleted ones too: it also quotes documents that no model read."""
+    """Blank the data report and the comparison page of every run, deleted ones too: they quote unread documents."""
     from mlflow.entities import ViewType
 
     experiment, page = registry.connection.experiment_id(), None
@@ -76,5 +76,5 @@ def _erase_reports(registry: Registry) -> None:
         while page is None or page.token:
             page = client.search_runs([experiment], run_view_type=ViewType.ALL, page_token=page.token if page else None)
             for run_id in (run.info.run_id for run in page):
-                if any(file.path == DATA_REPORT for file in client.list_artifacts(run_id)):
-                    client.log_text(run_id, f"<!doctype html><p>{REMOVED}</p>", DATA_REPORT)
+                for name in {DATA_REPORT, COMPARISON_PAGE} & {file.path for file in client.list_artifacts(run_id)}:
+                    client.log_text(run_id, f"<!doctype html><p>{REMOVED}</p>", name)

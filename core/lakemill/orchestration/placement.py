@@ -1,6 +1,7 @@
 """How a pipeline's work is spread over other machines, and the checks that every launcher and target shares."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from lakemill.config import Config
 from lakemill.errors import UsageError
@@ -23,6 +24,27 @@ def node_size(config: Config) -> Size:
     cluster = config.cluster
     nodes = 1 if config.train.launcher == "local" else cluster.nodes
     return Size(cluster.cpus, cluster.memory_gib, 0 if config.train.device == "cpu" else config.parallel.ranks // nodes)
+
+
+def scoring_size(config: Config) -> Size:
+    """Size a job that scores models. Unless evaluate.gpus says otherwise, it has enough for all that training fits."""
+    node, parallel = node_size(config), config.parallel
+    split = parallel.tensor * parallel.pipeline
+    # Training holds about 18 bytes a parameter, over the ranks that share its state, and scoring holds 2.
+    enough = math.ceil((parallel.ranks if parallel.zero else split) / 8)
+    gpus = min(enough, split if parallel.zero < 3 else enough, node.gpus)
+    return replace(node, gpus=gpus if config.evaluate.gpus is None else config.evaluate.gpus)
+
+
+def scores_on_gpus(config: Config) -> bool:
+    """Whether a pod that waits for training, and would hold its GPUs idle meanwhile, needs them to score the model."""
+    if config.evaluate.gpus is not None:
+        return config.evaluate.gpus > 0
+    model, parallel = config.model, config.parallel
+    if model.from_:  # its size is not known here, but a layout that splits the weights tells of a large one
+        return parallel.tensor * parallel.pipeline > 1 or parallel.zero == 3
+    parameters = (12 * model.layers * model.hidden + config.tokenizer.vocab_size) * model.hidden
+    return 4 * parameters > config.cluster.memory_gib * 2**30 / 2  # in fp32, they would take half of its memory
 
 
 def launcher_problems(config: Config) -> list[str]:

@@ -37,6 +37,12 @@ class Portable:
             _resolve_places(source, settled, ("path", "indexed"))
         if files := resolved["curate"]["decontaminate"]:
             written["curate"]["decontaminate"] = list(map(_escaped, files))
+        for key in ("reference", "tasks"):
+            for number, settled in enumerate(resolved["evaluate"][key]):
+                entries = written["evaluate"][key]
+                if settled["path"]:  # an entry may be written as its path alone
+                    entries[number] = entries[number] if isinstance(entries[number], dict) else {}
+                    _resolve_places(entries[number], settled, ("path",))
         filler = _Filler(set(config.aws.secrets))
         values = filler.fill(written, "", "")
         return cls(config, values, filler.variables, _problems(config) + filler.problems)
@@ -97,7 +103,7 @@ def _problems(config: Config) -> list[str]:
     problems = launcher_problems(config)
     places = {f"sources[{number}].path": source.path for number, source in enumerate(config.sources)}
     places |= {f"curate.decontaminate[{number}]": file for number, file in enumerate(config.curate.decontaminate)}
-    problems += local_places(places | {"tokenizer.from": config.tokenizer.from_})
+    problems += local_places(places | config.evaluate.places() | {"tokenizer.from": config.tokenizer.from_})
     problems += [
         f"curate.custom_filters has {name}, a file that jobs lack. Install it in the image, and give module:function."
         for name in config.curate.custom_filters

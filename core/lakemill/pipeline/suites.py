@@ -1,6 +1,7 @@
 """Reading the reference text and the tasks that a config names, once, for every stage that needs them."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from pydantic import TypeAdapter
 
@@ -10,9 +11,11 @@ from lakemill.config.sources import Source
 from lakemill.errors import UsageError
 from lakemill.lineage.erasures import Blocklist
 from lakemill.pipeline.pins import read_pin
+from lakemill.pipeline.results import StoredResults
 from lakemill.pipeline.runs import Run
 from lakemill.pipeline.task_files import read_questions
 from lakemill.providers.loading import load_etl, load_serving
+from lakemill.storage.artifacts import Trained
 from lakemill.storage.hashing import digest
 from lakemill.storage.home import Home
 from lakemill.storage.suites import ReferenceDocument, Suites, TaskKind, TaskSuite
@@ -48,6 +51,15 @@ def read_suites(home: Home) -> Suites:
         warnings += left_out
     reference_id = digest(sorted([each.entry, each.doc_id] for each in reference)) if reference else None
     return Suites(reference=reference, reference_id=reference_id, tasks=tasks, warnings=warnings)
+
+
+def current_held_out_files(home: Home) -> list[str]:
+    """List the files of the documents that are held out now. Those of `indexed` sources come from the last training."""
+    files = load_etl().held_out_files(home)
+    if any(source.indexed for source in home.config.sources):
+        for _, record in islice(StoredResults(home, Trained.stage).records(), 1):
+            files += [uri for uri in record.outcome.read(Trained).held_out_files if home.locate(uri).exists()]
+    return files
 
 
 def _reference(home: Home, entry: int) -> tuple[list[ReferenceDocument], list[str]]:

@@ -1,4 +1,4 @@
-"""What core asks of the `serving` package, beside its stages: generating, serving and looking inside a model."""
+"""What core asks of the `serving` package, beside its stages: scoring, generating, serving and looking inside a model."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -6,7 +6,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from lakemill.config import Config
+from lakemill.config.evaluation import Task
 from lakemill.storage.artifacts import Record
+from lakemill.storage.home import Home
+from lakemill.storage.suites import Suites, TaskSuite
+from lakemill.storage.verdicts import Judgement, ModelScores
 
 LazyConfig = Callable[[], Config]  # called only if the model is a registered one
 
@@ -76,6 +80,20 @@ class Serving(Protocol):
         self, ref: str, config: LazyConfig, prompt: str, *, max_tokens: int, temperature: float, seed: int
     ) -> Continuation:
         """Continue a prompt with the model that `ref` names."""
+
+    @abstractmethod
+    def named_task(self, task: Task) -> TaskSuite:
+        """Load a task of lm-evaluation-harness, which may download its data, and list what it asks."""
+
+    @abstractmethod
+    def score(self, home: Home, suites: Suites, held_out_files: Sequence[str], ref: str) -> ModelScores:
+        """Score the model that `ref` names."""
+
+    @abstractmethod
+    def compare(
+        self, home: Home, suites: Suites, held_out_files: Sequence[str], a: str, b: str
+    ) -> tuple[Judgement, str]:
+        """Judge model `b` as the gate would if `a` were the champion, and render the comparison page."""
 
     @abstractmethod
     def serve(self, ref: str, config: Config | None, host: str, port: int) -> None:

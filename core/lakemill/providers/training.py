@@ -1,4 +1,4 @@
-"""What core asks of the `training` package, beside its stage: checks for `doctor`, and the report of `plan`."""
+"""What core asks of the `training` package, beside its stage: checks, settings for `init`, and the report of `plan`."""
 
 from abc import abstractmethod
 from typing import Literal, Protocol
@@ -71,6 +71,13 @@ class MemoryPlan(Record):
     longest_sequence: LongestSequence | None = None
 
 
+class Adaptation(Record):
+    """What suits a pretrained model."""
+
+    lr: float
+    context: int  # the longest sequence that it takes
+
+
 class Training(Protocol):
     @abstractmethod
     def describe_devices(self) -> str:
@@ -79,6 +86,10 @@ class Training(Protocol):
     @abstractmethod
     def check_layout(self, home: Home) -> None:
         """Raise if the config's model cannot be trained on its parallel layout."""
+
+    @abstractmethod
+    def adaptation(self, place: str) -> Adaptation:
+        """Read the shape of the model that `model.from` could name, or raise if it cannot be trained."""
 
     @abstractmethod
     def plan(self, config: Config, gpus: int | None, gpu_memory_gib: float | None) -> MemoryPlan:

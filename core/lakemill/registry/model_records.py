@@ -1,6 +1,7 @@
 """What went into each registered model. The record outlives the run's own, which `gc` may remove."""
 
 import json
+import re
 from typing import Any
 
 from lakemill.registry.registry import MODEL_ID_TAG, Registry
@@ -8,6 +9,8 @@ from lakemill.storage import Location
 from lakemill.storage.artifacts import Curated, Evaluated, InUse, Record, Tokenized, Trained, pretrained_in_use
 from lakemill.storage.home import Home
 from lakemill.storage.records import read_hint, read_record
+
+_NOT_IN_A_METRIC = re.compile(r"[^\w .-]|^\.")  # MLflow takes a metric's name for a path
 
 
 class ModelRecord(Record):
@@ -31,7 +34,13 @@ class ModelRecord(Record):
         evaluated = self.evaluated
         by_source = {f"bits_per_byte/{source}": value for source, value in evaluated.by_source.items()}
         overall = {"bits_per_byte": evaluated.bits_per_byte, "held_out_loss": evaluated.loss}
-        return overall | by_source | evaluated.head_scores
+        reference = {} if evaluated.reference is None else {"reference_bits_per_byte": evaluated.reference}
+        tasks = {
+            f"task/{_NOT_IN_A_METRIC.sub('_', task)}/{_NOT_IN_A_METRIC.sub('_', metric)}": value
+            for task, metrics in evaluated.tasks.items()
+            for metric, value in metrics.items()
+        }
+        return overall | by_source | reference | tasks | evaluated.head_scores
 
     def tags(self) -> dict[str, str]:
         """Return the tags that its version is made with."""

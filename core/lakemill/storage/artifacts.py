@@ -147,16 +147,19 @@ class GeneratedText(Record):
 
 
 class Evaluated(Artifact):
-    """A model's scores on the held-out documents, and some text that it wrote."""
+    """A model's scores on the held-out documents, the reference text and the tasks, and some text that it wrote."""
 
     stage: ClassVar[str] = "evaluate"
-    internal: ClassVar[tuple[str, ...]] = ("samples", "head_scores")
+    internal: ClassVar[tuple[str, ...]] = ("suites", "samples", "head_scores")
 
     bits_per_byte: float
     by_source: dict[str, float]
     loss: float  # nats a token
     documents: int
     bytes: int
+    reference: float | None = None  # bits per byte
+    tasks: dict[str, dict[str, float]] = {}  # each task's metrics
+    suites: dict[str, Any] = {}  # `Suites.identity()`: scores are comparable only where these ids are equal
     samples: list[GeneratedText]
     head_scores: dict[str, float] = {}
 

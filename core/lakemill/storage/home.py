@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 DATA_REPORT = "data_report.html"  # in `reports`, and among an MLflow run's artifacts
+COMPARISON_PAGE = "comparison.html"  # among an MLflow run's artifacts
 UNFINISHED_BACKUP = "unfinished-backup"  # a file that `backup` writes first, and deletes last
 
 
@@ -123,6 +124,10 @@ class Home:
     @property
     def cache(self) -> Location:
         return self.pipeline / "cache"
+
+    @property
+    def scores(self) -> Location:
+        return self.cache / "scores"
 
     @property
     def reports(self) -> Location:

@@ -101,8 +101,8 @@ class FitTokenizer(CachedStage[str | None]):
 
 def _given(config: Config) -> TokenizerFiles | None:
     if config.tokenizer.from_:
-        return take(config.tokenizer.from_, "tokenizer.from")
-    return take(config.model.from_, "model.from") if config.model.from_ else None
+        return take(config.tokenizer.from_, "tokenizer.from", config.s3)
+    return take(config.model.from_, "model.from", config.s3) if config.model.from_ else None
 
 
 def _inherited(context: StageContext[str | None]) -> TokenizerFiles:

@@ -6,18 +6,21 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lakemill import hub
+from lakemill.config.operations import S3
 from lakemill.errors import UsageError
-from lakemill.storage import Location
+from lakemill.storage import Location, locate
 from lakemill.storage.hashing import digest
 
 END_OF_DOCUMENT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_DOCUMENT, "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "<EOS>", "<eod>", "[SEP]")
 _MODEL, _CONFIG = "tokenizer.json", "tokenizer_config.json"
+_COMPANIONS = (_CONFIG, "special_tokens_map.json", "config.json")  # they name its special tokens
 
 
 @dataclass(frozen=True)
@@ -79,24 +82,43 @@ def fit(texts: Iterable[str], vocab_size: int) -> TokenizerFiles:
     return TokenizerFiles.of(tokenizer, END_OF_DOCUMENT)
 
 
-def take(reference: str, key: str) -> TokenizerFiles:
+def take(reference: str, key: str, s3: S3 | None = None) -> TokenizerFiles:
     """The tokenizer of a Hugging Face id, a folder or a tokenizer.json. `key` is the setting that names it."""
-    path = Path(reference) if os.path.isabs(reference) else _download(reference, key)
+    if not reference.startswith("s3://"):
+        return _take(Path(reference) if os.path.isabs(reference) else _download(reference, key), reference, key)
+    place = locate(reference, s3)
+    file = place / _MODEL if place.children() or not place.exists() else place
+    if not file.exists():
+        raise _absent(key, reference, file.uri)
+    with TemporaryDirectory(prefix="lakemill-") as scratch:  # not `fetch`, which would bring a model's weights too
+        beside = file.at(file.uri.rpartition("/")[0])
+        for each, name in [(file, _MODEL), *((beside / name, name) for name in _COMPANIONS)]:
+            if each.exists():
+                (Path(scratch) / name).write_bytes(each.read_bytes())
+        return _take(Path(scratch), reference, key)
+
+
+def _absent(key: str, reference: str, file: object) -> UsageError:
+    return UsageError(
+        f"{key} is {reference}, but {file} does not exist. Set tokenizer.from to a tokenizer.json, a folder "
+        "with one (transformers' save_pretrained writes it), or a Hugging Face id."
+    )
+
+
+def _take(path: Path, reference: str, key: str) -> TokenizerFiles:
     file = path / _MODEL if path.is_dir() else path
     if not file.is_file():
-        raise UsageError(
-            f"{key} is {reference}, but {file} does not exist. Set tokenizer.from to a tokenizer.json, a folder "
-            "with one (transformers' save_pretrained writes it), or a Hugging Face id."
-        )
+        raise _absent(key, reference, file)
+    shown = f"The tokenizer of {reference}" if reference.startswith("s3://") else file
     try:
         tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:  # tokenizers raises nothing narrower
-        raise UsageError(f"{file} is not a tokenizer.json ({error}). Correct {key}.") from None
+        raise UsageError(f"{shown} is not a tokenizer.json ({error}). Correct {key}.") from None
     end = _special(tokenizer, file.parent, "eos_token")
     end = end or next((name for name in _USUAL_ENDS if tokenizer.token_to_id(name) is not None), None)
     if end is None:
         raise UsageError(
-            f"{file} has no end-of-document token that lakemill knows. Name one of its tokens as eos_token in a "
+            f"{shown} has no end-of-document token that lakemill knows. Name one of its tokens as eos_token in a "
             f"{_CONFIG} beside it."
         )
     return TokenizerFiles.of(tokenizer, end, _special(tokenizer, file.parent, "bos_token"))

@@ -1,8 +1,7 @@
-"""Scoring a model on raw text, in bits per byte: a measure that does not depend on the tokenizer."""
+"""Scoring a model on raw text, in bits: over bytes, a measure that does not depend on the tokenizer."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,58 +9,27 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from lakemill.progress import progress
-from lakemill_serving.evaluation.held_out import HeldOutDocument
+from lakemill_serving.evaluation.scores import PASSAGE_CHARACTERS, DocumentScore, passages
 from lakemill_serving.loading import LoadedModel
 
-PASSAGE_CHARACTERS = 512
 _LOGITS_PER_BATCH = 1 << 23
-_LOGITS_PER_GPU_BATCH = 1 << 29
+_LOGITS_PER_GPU_BATCH = 1 << 28
 
 
-@dataclass(frozen=True)
-class Scores:
-    """A model's bits for each passage of the text. Passages are cut by characters, so two models' scores pair up."""
-
-    bits: np.ndarray
-    bytes: np.ndarray
-    document: np.ndarray  # the index of the passage's document
-    tokens: int
-
-    def bits_per_byte(self, documents: np.ndarray | None = None) -> float:
-        """Divide the bits by the bytes, over all documents or over those that a mask selects."""
-        chosen = slice(None) if documents is None else documents[self.document]
-        return float(self.bits[chosen].sum() / self.bytes[chosen].sum())
-
-    @property
-    def loss(self) -> float:
-        return float(self.bits.sum() * math.log(2) / self.tokens)
-
-
-def score(loaded: LoadedModel, documents: Sequence[HeldOutDocument], window: int | None = None) -> Scores:
-    """Score documents, each read after an end-of-document token and in windows that do not overlap."""
-    limit = loaded.model.config.max_position_embeddings
+def score_texts(loaded: LoadedModel, texts: Sequence[str], window: int) -> list[DocumentScore]:
+    """Score texts, each read after an end-of-document token and in windows that do not overlap."""
     encoded = loaded.tokenizer(
-        [document.text for document in documents],
-        add_special_tokens=False,
-        split_special_tokens=True,
-        return_offsets_mapping=True,
+        list(texts), add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True
     )
     sequences = [torch.tensor([loaded.tokenizer.eos_token_id, *ids]) for ids in encoded["input_ids"]]
-    nats = _token_nats(loaded, sequences, min(window or limit, limit))
-
-    bits, sizes, owners = [], [], []
-    for index, (document, offsets) in enumerate(zip(documents, encoded["offset_mapping"], strict=True)):
-        starts = range(0, len(document.text), PASSAGE_CHARACTERS)
-        passage = np.array([start for start, _ in offsets], dtype=np.int64) // PASSAGE_CHARACTERS
-        bits.append(np.bincount(passage.clip(max=len(starts) - 1), nats[index], len(starts)) / math.log(2))
-        sizes += [len(document.text[start : start + PASSAGE_CHARACTERS].encode()) for start in starts]
-        owners += [index] * len(starts)
-    return Scores(np.concatenate(bits), np.array(sizes), np.array(owners), tokens=sum(map(len, nats)))
-
-
-def source_masks(documents: Sequence[HeldOutDocument]) -> dict[str, np.ndarray]:
-    sources = np.array([document.source for document in documents])
-    return {str(name): sources == name for name in np.unique(sources)}
+    scores = []
+    all_nats = _token_nats(loaded, sequences, min(window, loaded.context))
+    for text, offsets, nats in zip(texts, encoded["offset_mapping"], all_nats, strict=True):
+        count = len(passages(text))
+        passage = (np.array([start for start, _ in offsets], dtype=np.int64) // PASSAGE_CHARACTERS).clip(max=count - 1)
+        bits, tokens = np.bincount(passage, nats, count) / math.log(2), np.bincount(passage, minlength=count)
+        scores.append(DocumentScore(bits=bits.tolist(), tokens=tokens.tolist()))
+    return scores
 
 
 @torch.inference_mode()

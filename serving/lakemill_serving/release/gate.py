@@ -1,85 +1,139 @@
-"""The promotion gate: is the challenger better than the champion, and nowhere much worse?"""
+"""The promotion gate: is the challenger better than the model that it would replace, and nowhere much worse?"""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from lakemill.config.evaluation import Gate
-from lakemill.storage.artifacts import Record
+from lakemill.indexed.doc_ids import doc_ids_of, from_hex
+from lakemill.storage.home import Home
+from lakemill.storage.suites import Suites, TaskSuite
+from lakemill.storage.verdicts import Check, Judgement
+from lakemill_serving.evaluation.contenders import BASE_NAME, Contender
+from lakemill_serving.evaluation.held_out import NEW, OLD, HeldOut
+from lakemill_serving.evaluation.measuring import Material, Measured, measure
+from lakemill_serving.evaluation.scores import TaskFailed
+from lakemill_serving.release import checks
 
-if TYPE_CHECKING:
-    from lakemill_serving.evaluation.scoring import Scores
-
-_RESAMPLES = 2000
-_FEWEST_DOCUMENTS = 20  # below this, resampling whole documents says little, so passages are resampled
-
-
-class ScorePair(Record):
-    """The challenger's and the champion's bits per byte on the same documents."""
-
-    challenger: float
-    champion: float
-
-    @property
-    def change(self) -> float:
-        """The challenger's relative change from the champion. Above 0 is worse."""
-        return self.challenger / self.champion - 1
+_FAILURES_WORDED = 3
+_WHY_EMPTY = {
+    OLD: "no held-out document is in the dataset of {}",
+    NEW: "no held-out document is new since {}",
+}
 
 
-class Verdict(Record):
-    """The gate's decision, with the figures that it rests on."""
+@dataclass(frozen=True)
+class Comparison:
+    """A judgement, with all that it rests on."""
 
-    promoted: bool
-    reason: str
-    against: int | None = None
-    overall: ScorePair | None = None
-    least_improvement: float | None = None  # the bootstrap's lower bound, in bits per byte
-    groups: dict[str, ScorePair] = {}
+    judgement: Judgement
+    material: Material
+    challenger: Measured
+    rival: Measured | None  # the champion, or else the base model
+    base: Measured | None  # if it is a third model
 
 
-def judge(
-    challenger: "Scores", champion: "Scores", groups: Mapping[str, np.ndarray], gate: Gate, against: int
-) -> Verdict:
-    """Decide whether the challenger replaces the champion, which is version `against`.
+def compare(
+    home: Home,
+    suites: Suites,
+    held_out_files: Sequence[str],
+    challenger: Contender,
+    champion: Contender | None,
+    base: Contender | None,
+) -> Comparison:
+    """Judge a challenger. With no champion it must beat the base model, and with neither it must not be broken."""
+    rival = champion or base
+    seen = doc_ids_of(home, rival.record.tokenized.shards) if rival and rival.record else None
+    material = Material.of(home, HeldOut.sample(home, held_out_files, seen), suites)
+    ours = measure(home, challenger, material)
+    theirs = measure(home, rival, material) if rival else None
+    # The champion has beaten the base model on held-out text. What it has forgotten would add up, week by week.
+    is_third = base and base.key not in (challenger.key, rival and rival.key) and suites.identity()
+    origin = measure(home, base, material.without_held_out()) if base and is_third else None
 
-    `groups` are masks over the documents, such as a source's, on none of which the challenger may regress.
-    """
-
-    def pair(mask: np.ndarray | None) -> ScorePair:
-        return ScorePair(challenger=challenger.bits_per_byte(mask), champion=champion.bits_per_byte(mask))
-
-    overall = pair(None)
-    pairs = {name: pair(mask) for name, mask in groups.items() if mask.any()}
-    bound = _least_improvement(challenger, champion, gate.confidence)
-    numbers = f"{overall.challenger:.4f} bits per byte against version {against}'s {overall.champion:.4f}"
-    worst = max(pairs, key=lambda name: pairs[name].change, default=None)
-
-    promoted = False
-    if not overall.challenger < overall.champion:
-        reason = f"Not better: {numbers}."
-    elif worst is not None and pairs[worst].change > gate.max_source_regression:
-        reason = (
-            f"Better overall ({numbers}), but {pairs[worst].change:.1%} worse on {worst}; "
-            f"gate.max_source_regression allows {gate.max_source_regression:.1%}."
-        )
-    elif not bound > 0:
-        reason = f"The gain ({numbers}) could be chance at {gate.confidence:.0%} confidence."
+    if theirs:
+        others = [each for each in (theirs, origin) if each]
+        found = [*_held_out_checks(home, material.held_out, theirs, ours)]
+        found += [check for other in others for check in _suite_checks(home, material, other, ours, len(others))]
+        found = [_named_apart(check, theirs) for check in found]
     else:
-        promoted, reason = True, f"Better: {numbers}."
-    return Verdict(
-        promoted=promoted, reason=reason, against=against, overall=overall, least_improvement=bound, groups=pairs
-    )
+        assert ours.held_out and challenger.record
+        found = [checks.beats_guessing(ours.held_out, challenger.record.tokenized.vocab_size, home.config.gate)]
+    unchecked = [*_unchecked_text(home, material, rival), *_unchecked_suites(home, material, [ours, theirs])]
+    return Comparison(_judge(found, unchecked), material, ours, theirs, origin)
 
 
-def _least_improvement(challenger: "Scores", champion: "Scores", confidence: float) -> float:
-    """Find the least gain, in bits per byte, that holds at this confidence.
+def _held_out_checks(home: Home, held_out: HeldOut, a: Measured, b: Measured) -> Iterator[Check]:
+    if not (a.held_out and b.held_out):
+        return
+    gate, against = home.config.gate, a.contender.name
+    yield checks.is_better(a.held_out.only(held_out.overall), b.held_out.only(held_out.overall), against, gate)
+    groups = {f"source {name}": mask for name, mask in held_out.by_source.items()} | held_out.by_age
+    for name, mask in groups.items():
+        if mask.any():
+            pair = a.held_out.only(mask), b.held_out.only(mask)
+            yield checks.is_within(name, *pair, against, gate, "max_source_regression")
 
-    A one-sided bound from a paired bootstrap: each resample scores both models on the same units.
-    """
-    saved, size = champion.bits - challenger.bits, challenger.bytes
-    if len(np.unique(challenger.document)) >= _FEWEST_DOCUMENTS:
-        saved, size = np.bincount(challenger.document, saved), np.bincount(challenger.document, size)
-    rng = np.random.default_rng(0)
-    draws = (rng.integers(len(saved), size=len(saved)) for _ in range(_RESAMPLES))
-    return float(np.quantile([saved[draw].sum() / size[draw].sum() for draw in draws], 1 - confidence))
+
+def _suite_checks(home: Home, material: Material, a: Measured, b: Measured, rivals: int) -> Iterator[Check]:
+    if a.reference and b.reference:
+        limit = "max_reference_regression"
+        yield checks.is_within(checks.REFERENCE, a.reference, b.reference, a.contender.name, home.config.gate, limit)
+    for suite in material.tasks:
+        yield _task_check(home, suite, a, b, tests=rivals * len(material.tasks))
+
+
+def _task_check(home: Home, suite: TaskSuite, a: Measured, b: Measured, tests: int) -> Check:
+    name, before, after = f"task {suite.name}", a.tasks[suite.name], b.tasks[suite.name]
+    if isinstance(before, TaskFailed) or isinstance(after, TaskFailed):
+        cause = after if isinstance(after, TaskFailed) else before
+        return checks.not_computed(name, suite.metric, a.contender.name, str(cause))
+    return checks.keeps_task(name, suite.metric, before, after, a.contender.name, home.config.gate, tests)
+
+
+def _named_apart(check: Check, rival: Measured) -> Check:
+    """Give a check against the base model another name than its twin against the champion."""
+    is_twin = check.against == BASE_NAME != rival.contender.name
+    return check.model_copy(update={"name": f"{check.name} against {BASE_NAME}"}) if is_twin else check
+
+
+def _unchecked_text(home: Home, material: Material, rival: Contender | None) -> Iterator[str]:
+    held_out = material.held_out
+    if not held_out.documents:
+        yield f"{checks.HELD_OUT}: nothing is curated and held out yet"
+        return
+    for source in home.config.sources:
+        if source.name not in held_out.by_source:
+            yield f"source {source.name}: none of its documents is held out"
+    if rival and rival.version and not rival.record:
+        yield f"{OLD} and {NEW}: it is not known what {rival.name} was trained on"
+    for age, mask in held_out.by_age.items():
+        if rival and not mask.any():
+            yield f"{age}: {_WHY_EMPTY[age].format(rival.name)}"
+
+
+def _unchecked_suites(home: Home, material: Material, models: list[Measured | None]) -> Iterator[str]:
+    if None in models:
+        names = [checks.REFERENCE] * bool(material.reference) + [f"task {suite.name}" for suite in material.tasks]
+        yield from (f"{name}: there is no other model to compare with" for name in names)
+    elif home.config.model.from_ and not material.reference:
+        yield f"{checks.REFERENCE}: evaluate.reference is not set, so what it forgot is unknown"
+    elif material.reference:
+        ids = from_hex(document.doc_id for document in material.reference)
+        for model in (each.contender for each in models if each):
+            if model.record and (count := np.isin(ids, doc_ids_of(home, model.record.tokenized.shards)).sum()):
+                yield f"{checks.REFERENCE}, in part: {count:,} of its documents are in the dataset of {model.name}"
+
+
+def _judge(found: list[Check], unchecked: list[str]) -> Judgement:
+    failed = [check for check in found if not check.passed]
+    sentences = [check.reason for check in found[:1] if check.passed and check.name == checks.HELD_OUT]
+    sentences += [check.reason for check in failed[:_FAILURES_WORDED]]
+    if len(failed) > _FAILURES_WORDED:
+        sentences.append(f"{len(failed) - _FAILURES_WORDED} more check(s) failed.")
+    if not sentences:
+        sentences.append("No check failed.")
+    if unchecked:
+        sentences.append(f"Unchecked: {', '.join(each.partition(':')[0] for each in unchecked)}.")
+    unchecked = unchecked + [f"{check.name}: it could not be computed" for check in failed if check.b is None]
+    return Judgement(passed=not failed, reason=" ".join(sentences), checks=found, unchecked=unchecked)

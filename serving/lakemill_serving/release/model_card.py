@@ -7,7 +7,8 @@ from lakemill.lineage.documents import DocumentNamer
 from lakemill.lineage.steps import trace_steps
 from lakemill.registry.model_records import ModelRecord
 from lakemill.storage.home import Home
-from lakemill_serving.release.gate import Verdict
+from lakemill.storage.verdicts import CHECK_HEADINGS
+from lakemill_serving.release.verdict import Verdict
 
 _SPIKES_LISTED, _DOCUMENTS_LISTED = 5, 3
 
@@ -16,6 +17,7 @@ def model_card(home: Home, record: ModelRecord, name_documents: DocumentNamer, v
     parts = [
         _opening(home.config.name, record),
         *(_verdict(verdict) if verdict else ()),
+        *_scores(record),
         *_data(record),
         *(_spikes(home, record, name_documents) if record.trained.spikes else ()),
         "### Samples",
@@ -41,11 +43,22 @@ def _opening(name: str, record: ModelRecord) -> str:
 
 def _verdict(verdict: Verdict) -> Iterator[str]:
     yield f"### Gate: {'promoted' if verdict.promoted else 'refused'}"
-    yield verdict.reason
-    if verdict.overall:
-        pairs = {"all": verdict.overall} | verdict.groups
-        rows = ([name, f"{p.challenger:.4f}", f"{p.champion:.4f}", f"{p.change:+.1%}"] for name, p in pairs.items())
-        yield _table(["Bits per byte on", "This version", f"Version {verdict.against}", "Change"], rows)
+    yield _plain(verdict.reason)
+    if verdict.checks:
+        rows = ([_plain(cell) for cell in check.cells()] for check in verdict.checks)
+        yield _table([heading.capitalize() for heading in CHECK_HEADINGS], rows)
+    if verdict.unchecked:
+        yield "\n".join(f"- Unchecked: {_plain(each)}" for each in verdict.unchecked)
+
+
+def _scores(record: ModelRecord) -> Iterator[str]:
+    evaluated = record.evaluated
+    rows = [] if evaluated.reference is None else [["reference text", f"{evaluated.reference:.4f} bits per byte"]]
+    for task, metrics in evaluated.tasks.items():
+        rows.append([_plain(f"task {task}"), ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())])
+    if rows:
+        yield "### Scores"
+        yield _table(["On", "Score"], rows)
 
 
 def _data(record: ModelRecord) -> Iterator[str]:
@@ -89,6 +102,11 @@ def _spikes(home: Home, record: ModelRecord, name_documents: DocumentNamer) -> I
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
     title, *body = (f"| {' &emsp; | '.join(cells)} |" for cells in [header, *rows])  # MLflow's UI pads no cell
     return "\n".join([title, "| --- " * len(header) + "|", *body])
+
+
+def _plain(text: str) -> str:
+    """Keep a name that the user chose from being read as Markdown, or as the end of a table's cell."""
+    return re.sub(r"[\\|*<\[]", lambda mark: f"\\{mark[0]}", " ".join(text.split()))
 
 
 def _verbatim(text: str) -> str:

@@ -156,7 +156,7 @@ async def receive_weights(request: Request) -> dict[str, Any]:
         # Payloads are applied in the order in which they arrived whole, so an upload that stalls holds up no other.
         async with request.app.state.receiving:
             digest = request.headers.get(codec.DIGEST_HEADER)
-            served = await asyncio.to_thread(build_preview, payload, digest, service.device)
+            served = await asyncio.to_thread(build_preview, payload, digest, service.device, service.settings.precision)
             service.models.put(PREVIEW, served)
     except (UsageError, ApiError) as error:
         service.metrics.pushes.labels("refused").inc()

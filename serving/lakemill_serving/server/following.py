@@ -4,7 +4,9 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 
+from lakemill.config.evaluation import Precision
 from lakemill.registry.registry import Registry, Version
 from lakemill_serving.loading import load_version
 from lakemill_serving.server.metrics import Metrics
@@ -19,10 +21,17 @@ class Follower:
     """Polls the registry, and loads the version that each alias has moved to."""
 
     def __init__(
-        self, registry: Registry, aliases: Sequence[str], models: ServedModels, metrics: Metrics, device: str
+        self,
+        registry: Registry,
+        aliases: Sequence[str],
+        models: ServedModels,
+        metrics: Metrics,
+        device: str,
+        precision: Precision = "auto",
     ) -> None:
         self._registry, self._aliases = registry, aliases
-        self._models, self._metrics, self._device = models, metrics, device
+        self._models, self._metrics = models, metrics
+        self._load_version = partial(load_version, registry, device=device, precision=precision)
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
         self._polls = 0
@@ -87,7 +96,7 @@ class Follower:
             return None
         try:
             with loading_lock:
-                served = ServedModel.of(load_version(self._registry, version, device=self._device), label)
+                served = ServedModel.of(self._load_version(version), label)
         except Exception as error:
             self._failed_at[version.number] = self._polls
             self._metrics.loads.labels("failed").inc()

@@ -16,6 +16,7 @@ from transformers import AttentionInterface
 from lakemill.errors import UsageError
 
 _NAME = "lakemill_packed"
+_ROUNDINGS = 8  # by how many of its last digits the largest logit may differ between two ways of computing it
 
 
 @dataclass
@@ -54,7 +55,7 @@ def forward(model: Any, chunks: Sequence[TokenChunk]) -> tuple[Tensor, ...]:
     logits = model(
         input_ids=torch.tensor([ids], device=model.device),
         position_ids=torch.tensor([positions], device=model.device),
-        logits_to_keep=torch.tensor(rows, dtype=torch.long, device=model.device),
+        logits_to_keep=rows,  # as a list, it indexes the last layer's output on whichever GPU that is
         use_cache=False,
         chunks=chunks,
     ).logits
@@ -83,7 +84,8 @@ def use_packed_attention(model: Any, name: str) -> None:
         (found,) = forward(model, [TokenChunk(cache, ids[-1:], 1)])
     except (TypeError, ValueError, RuntimeError, AttributeError) as error:
         raise refusal from error
-    if not cache.layers or not torch.allclose(found[0], expected, rtol=1e-3, atol=1e-3):
+    rounding = _ROUNDINGS * torch.finfo(model.dtype).eps * expected.abs().max().item()  # it matters only in bf16
+    if not cache.layers or not torch.allclose(found[0], expected, rtol=1e-3, atol=max(1e-3, rounding)):
         raise refusal
 
 

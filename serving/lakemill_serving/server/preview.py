@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from transformers import GPT2LMHeadModel, LlamaForCausalLM
 
+from lakemill.config.evaluation import Precision
 from lakemill.errors import UsageError
 from lakemill.weight_sync import codec
+from lakemill_serving.devices import dtype_for
 from lakemill_serving.server.served import PREVIEW, ServedModel, loading_lock
 
 _FAMILIES: dict[str, Any] = {"gpt2": GPT2LMHeadModel, "llama": LlamaForCausalLM}
@@ -16,7 +18,7 @@ _FAMILIES: dict[str, Any] = {"gpt2": GPT2LMHeadModel, "llama": LlamaForCausalLM}
 _IGNORED = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation")
 
 
-def build_preview(payload: bytes, digest: str | None, device: str) -> ServedModel:
+def build_preview(payload: bytes, digest: str | None, device: str, precision: Precision = "auto") -> ServedModel:
     tensors, metadata = codec.decode(payload, digest)
     family = _FAMILIES.get(str(metadata.config.get("model_type")))
     if family is None:
@@ -26,7 +28,7 @@ def build_preview(payload: bytes, digest: str | None, device: str) -> ServedMode
             config = family.config_class(**{k: v for k, v in metadata.config.items() if k not in _IGNORED})
             _check_shapes(family, config, tensors)
             weights = {name: torch.from_numpy(values) for name, values in tensors.items()}
-            model = family.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
+            model = family.from_pretrained(None, config=config, state_dict=weights, dtype=dtype_for(precision, device))
         label = f"{PREVIEW}:step-{metadata.step}"
         served = ServedModel.build(model.to(device).eval(), json.dumps(metadata.tokenizer), label)
     except UsageError:

@@ -13,7 +13,8 @@ from lakemill.config.serving import Serve, Sync, serve_settings, sync_token
 from lakemill.errors import UsageError
 from lakemill.registry.registry import CHALLENGER, CHAMPION, Registry
 from lakemill.storage.home import Home
-from lakemill_serving.loading import best_device, load_model
+from lakemill_serving.devices import best_device
+from lakemill_serving.loading import load_model
 from lakemill_serving.server.access import is_loopback
 from lakemill_serving.server.app import Service, build_app
 from lakemill_serving.server.engine import Engine
@@ -59,9 +60,9 @@ def assemble(ref: str, config: Config | None) -> Service:
     metrics, follower = Metrics(models), None
     registry = Registry(Home.open(config, create=False)) if config and ref != PREVIEW else None
     if registry and _is_alias(ref, registry):
-        follower = Follower(registry, aliases, models, metrics, device)
+        follower = Follower(registry, aliases, models, metrics, device, settings.precision)
     elif ref != PREVIEW:
-        loaded = load_model(ref, config, device=device)
+        loaded = load_model(ref, config, device=device, precision=settings.precision)
         models.erased = frozenset([loaded.version] if loaded.erased and loaded.version else [])
         models.put(ref, ServedModel.of(loaded, f"{config.name}:{loaded.version}" if config and loaded.version else ref))
     engine = Engine(settings.max_batch, settings.max_queue, metrics)

@@ -1,61 +1,70 @@
-"""The `evaluate` stage: the export's bits per byte on held-out documents, and a few samples."""
+"""The `evaluate` stage: the export's scores on held-out documents, reference text and tasks, and a few samples."""
 
-import math
 from typing import Any
 
-from lakemill.errors import LakemillError
+from lakemill.errors import UsageError
 from lakemill.pipeline.cache import write_manifest
 from lakemill.pipeline.results import StoredResults
 from lakemill.pipeline.stage import CachedStage, Erasing, StageContext
-from lakemill.storage.artifacts import Curated, Evaluated, GeneratedText, Trained
+from lakemill.storage.artifacts import Curated, Evaluated, Trained
 from lakemill.storage.outcome import Outcome
+
+_NOT_HASHED = {"reference", "tasks", "gpus"}  # the first two enter by their content
 
 
 class EvaluateModel(CachedStage[None]):
     artifact = Evaluated
     version = 1
+    needs_suites = True
 
     def identity(self, context: StageContext[None]) -> dict[str, Any]:
         return {
             "model": context.content_id(Trained),
             "held_out": context.result(Curated).held_out_id,
-            "evaluate": context.config.evaluate.hashed(),
+            "evaluate": context.config.evaluate.hashed(exclude=_NOT_HASHED),
+            **context.suites().identity(),
         }
 
     def run(self, context: StageContext[None]) -> Outcome:
-        from lakemill_serving.evaluation.held_out import held_out_documents
-        from lakemill_serving.evaluation.scoring import score, source_masks
-        from lakemill_serving.lakemill_generation import generate
-        from lakemill_serving.loading import best_device, load_folder
+        from lakemill_serving.evaluation import contenders
+        from lakemill_serving.evaluation.held_out import HeldOut
+        from lakemill_serving.evaluation.measuring import Material, measure
+        from lakemill_serving.references import ModelFolder
 
-        settings = context.config.evaluate
-        export = context.home.locate(context.result(Trained).export)
-        loaded = load_folder(export.fetch(), "the new model", device=best_device())
-        documents = held_out_documents(context)
-        scores = score(loaded, documents, context.config.train.seq_len)
-        if not math.isfinite(scores.bits_per_byte()):
-            raise LakemillError("The model gives no finite score on held-out text: training diverged. Lower train.lr.")
-
-        samples = [
-            GeneratedText(prompt=prompt, text=generate(loaded.model, loaded.tokenizer, prompt, 40, seed=seed))
-            for seed, prompt in enumerate(settings.prompts)
-        ]
+        home, suites = context.home, context.suites()
+        held_out = HeldOut.sample(home, held_out_files(context))
+        if not held_out.documents:
+            raise UsageError(
+                "No document is held out, so the model cannot be scored. Raise curate.validation_fraction."
+            )
+        export = ModelFolder(context.result(Trained).export, context.config.s3)
+        erased = bool(context.parent and context.parent.erasures)
+        model = contenders.of_folder(home, export, "the new model", context.content_id(Trained), erased)
+        measured = measure(home, model, Material.of(home, held_out, suites), afresh=context.forced)
+        scores, text = measured.summary(held_out), measured.held_out
+        assert text and scores.bits_per_byte is not None
         head_scores = {}
-        if settings.head_scores:
+        if context.config.evaluate.head_scores:
             from lakemill_serving.interpret.detection import head_scores as score_heads
 
-            head_scores = score_heads(loaded.model.cpu(), loaded.tokenizer)
+            loaded = model.load(device="cpu", precision="fp32")
+            head_scores = score_heads(loaded.model, loaded.tokenizer)
         result = Evaluated(
-            bits_per_byte=scores.bits_per_byte(),
-            by_source={name: scores.bits_per_byte(mask) for name, mask in source_masks(documents).items()},
-            loss=scores.loss,
-            documents=len(documents),
-            bytes=int(scores.bytes.sum()),
-            samples=samples,
+            bits_per_byte=scores.bits_per_byte,
+            by_source=scores.by_source,
+            loss=text.loss,
+            documents=len(held_out.documents),
+            bytes=int(text.bytes.sum()),
+            reference=scores.reference,
+            tasks=scores.tasks,
+            suites=suites.identity(),
+            samples=measured.samples,
             head_scores=head_scores,
         )
-        summary = f"{result.bits_per_byte:.3f} bits per byte on {result.documents:,} held-out documents"
-        return Outcome.of(result, summary=summary)
+        figures = [f"{result.bits_per_byte:.3f} bits per byte on {result.documents:,} held-out documents"]
+        figures += [f"{scores.reference:.3f} on the reference text"] if scores.reference is not None else []
+        figures += [f"{task.name} {task.metric} {scores.tasks[task.name][task.metric]:.3f}" for task in suites.tasks]
+        return Outcome.of(result, summary="; ".join(figures))
 
     def erase(self, stored: StoredResults, erasing: Erasing) -> None:
         """Drop the samples of every model that may recite an erased document."""
@@ -66,6 +75,10 @@ class EvaluateModel(CachedStage[None]):
             model_id = run.records()[Trained.stage].outcome.content_id
             if model_id not in erasing.clean_models and record.outcome.read(Evaluated).samples:
                 run.save(stored.stage, record.model_copy(update={"outcome": _without_samples(record.outcome)}))
+
+
+def held_out_files(context: StageContext[None]) -> list[str]:
+    return [*context.result(Curated).held_out_files, *context.result(Trained).held_out_files]
 
 
 def _without_samples(outcome: Outcome) -> Outcome:

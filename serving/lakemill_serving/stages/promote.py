@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
 from lakemill.errors import LakemillError
-from lakemill.indexed.doc_ids import doc_ids_of, from_hex
 from lakemill.pipeline.stage import Stage, StageContext
 from lakemill.registry.connection import RegistryUnreachable
 from lakemill.registry.history import ChampionHistory
@@ -13,15 +10,18 @@ from lakemill.registry.model_records import read_model_record
 from lakemill.registry.registry import CHALLENGER, Registry, Version
 from lakemill.storage.artifacts import Curated, Registered
 from lakemill.storage.hashing import digest
+from lakemill.storage.home import COMPARISON_PAGE
 from lakemill.storage.outcome import Outcome
-from lakemill_serving.release.gate import Verdict, judge
 from lakemill_serving.release.model_card import model_card
+from lakemill_serving.release.verdict import Verdict
+from lakemill_serving.stages.evaluate import held_out_files
 
 _BASIS_TAG = "lakemill.gate_basis"  # what a refusal rested on: the same basis would give the same verdict
 
 
 class Promote(Stage[None]):
     needs_champion = True
+    needs_suites = True
 
     def run(self, context: StageContext[None]) -> Outcome:
         registry = Registry(context.home)
@@ -43,7 +43,7 @@ class Promote(Stage[None]):
                     current.promote(version.number, why, allow_erased=context.config.retrain.allow_erased_parent)
                 else:
                     registry.set_alias(CHALLENGER, version.number)
-                    registry.annotate(version.number, {_BASIS_TAG: basis})
+                    registry.annotate(version.number, {_BASIS_TAG: basis if verdict.is_final else ""})
                 return _outcome(verdict, current.champion, idle=False)
 
     def outputs_when_skipped(self, context: StageContext[None]) -> dict[str, Any]:
@@ -54,6 +54,7 @@ def _basis(context: StageContext[None], version: Version, champion: int | None) 
     """Hash all that a verdict depends on, beside the version itself."""
     held_out = context.result(Curated).held_out_id
     basis = [champion, held_out, context.config.evaluate.max_megabytes_per_source, context.config.gate.hashed()]
+    basis += [suites] if (suites := context.suites().identity()) else []
     return digest([*basis, "erased", context.config.retrain.allow_erased_parent] if version.erased else basis)
 
 
@@ -100,10 +101,9 @@ def _verdict(
         return Verdict(promoted=False, reason=f"It is marked erased, so only {by_hand} makes it the champion.")
     if champion and _sheds_erased(version, champion):
         return _replace_erased(context, registry, version, champion)
-    if champion is None:
-        verdict = Verdict(promoted=True, reason="There was no champion to beat.")
-    else:
-        verdict = _compare(context, registry, version, champion)
+    verdict = _compare(context, registry, version, champion)
+    if verdict.promoted:
+        _check_files(registry, version)
     if version.erased and verdict.promoted:
         reason = f"{verdict.reason} It is marked erased, which retrain.allow_erased_parent allows."
         return verdict.model_copy(update={"reason": reason})
@@ -112,63 +112,49 @@ def _verdict(
 
 def _replace_erased(context: StageContext[None], registry: Registry, version: Version, champion: Version) -> Verdict:
     """Promote a clean version over an erased champion, whatever it scores, and even if the champion is damaged."""
-    from lakemill_serving.loading import load_version
-
     try:
         verdict = _compare(context, registry, version, champion)
     except RegistryUnreachable:
         raise
     except LakemillError as error:
-        load_version(registry, version)  # if the fault is this one's, it must not ship
         verdict = Verdict(promoted=False, reason=f"They could not be compared. {error}"[:2000])
+    _check_files(registry, version)
     reason = f"Version {champion.number} has read erased documents, and this one has not. {verdict.reason}"
     return verdict.model_copy(update={"promoted": True, "reason": reason})
 
 
-def _compare(context: StageContext[None], registry: Registry, challenger: Version, champion: Version) -> Verdict:
-    from lakemill_serving.evaluation.held_out import held_out_documents
-    from lakemill_serving.evaluation.scoring import Scores, score, source_masks
-    from lakemill_serving.loading import best_device, load_version
+def _compare(context: StageContext[None], registry: Registry, version: Version, champion: Version | None) -> Verdict:
+    from lakemill_serving.evaluation.contenders import of_base, of_version
+    from lakemill_serving.release.gate import compare
+    from lakemill_serving.release.page import comparison_page
 
-    documents = held_out_documents(context)
-    groups = {f"source {name}": mask for name, mask in source_masks(documents).items()}
-    record = read_model_record(context.home, champion.model_id)
-    if record is not None:
-        ids = from_hex(document.doc_id for document in documents)
-        old = np.isin(ids, doc_ids_of(context.home, record.tokenized.shards))
-        # Documents of `indexed` sources have no sidecar to tell their age by.
-        indexed = {source.name for source in context.config.sources if source.indexed}
-        curated = np.array([document.source not in indexed for document in documents])
-        groups |= {"old data": old, "new data": curated & ~old}
+    home, suites, challenger = context.home, context.suites(), of_version(registry, version)
+    rival = of_version(registry, champion) if champion else None
+    base = of_base(home, challenger.record) if champion is None or suites.identity() else None
+    comparison = compare(home, suites, held_out_files(context), challenger, rival, base)
+    page = comparison_page(home, suites, comparison, decides=True)
+    return Verdict.of(comparison.judgement, champion.number if champion else None, page)
 
-    def scores(version: Version, window: int | None) -> Scores:
-        return score(load_version(registry, version, device=best_device()), documents, window)
 
-    # Each model reads with the context that it was trained on.
-    ours = scores(challenger, context.config.train.seq_len)
-    theirs = scores(champion, record.recipe["train"]["seq_len"] if record else None)
-    return judge(ours, theirs, groups, context.config.gate, champion.number)
+def _check_files(registry: Registry, version: Version) -> None:
+    """Refuse to ship a version whose files in MLflow are damaged. Its scores came from the cache, and not from them."""
+    with registry.weights(version):
+        pass
 
 
 def _publish(context: StageContext[None], registry: Registry, version: Version, verdict: Verdict) -> None:
-    tags = {"gate.verdict": "promoted" if verdict.promoted else "refused", "gate.reason": verdict.reason}
-    if verdict.overall:
-        tags |= {
-            "gate.against_version": str(verdict.against),
-            "gate.bits_per_byte": f"{verdict.overall.challenger:.6f}",
-            "gate.champion_bits_per_byte": f"{verdict.overall.champion:.6f}",
-            "gate.least_improvement": f"{verdict.least_improvement:.6f}",
-        }
     record = read_model_record(context.home, version.model_id)
     card = model_card(context.home, record, context.name_documents, verdict) if record else None
-    registry.annotate(version.number, tags, card)
+    registry.annotate(version.number, verdict.tags(), card)
     if card and version.mlflow_run_id:
         with registry.connection.client() as client:
             client.log_text(version.mlflow_run_id, card, "model_card.md")
-            client.log_dict(version.mlflow_run_id, verdict.model_dump(), "gate.json")
+            client.log_dict(version.mlflow_run_id, verdict.model_dump(mode="json"), "gate.json")
+            if verdict.page:
+                client.log_text(version.mlflow_run_id, verdict.page, COMPARISON_PAGE)
 
 
 def _outcome(verdict: Verdict, champion: int | None, *, idle: bool) -> Outcome:
-    outputs = verdict.model_dump(exclude_none=True) | {"champion": champion}
+    outputs = verdict.outputs() | {"champion": champion}
     word = "" if idle else "Promoted. " if verdict.promoted else "Refused. "
     return Outcome(outputs=outputs, idle=idle, summary=word + verdict.reason)

@@ -3,6 +3,7 @@
 import json
 import logging
 from importlib.metadata import version as installed_version
+from typing import Any
 
 from lakemill import secrets
 from lakemill.errors import LakemillError
@@ -29,10 +30,9 @@ class Register(Stage[None]):
         stored = whole_model_record(context.home, record.model_id)
         if known is None or stored is None:
             write_model_record(context.home, record)
-        elif record.evaluated.head_scores and not stored.evaluated.head_scores:
-            # Asked for after the version was registered.
+        elif (evaluated := _with_later_scores(stored.evaluated, record.evaluated)) != stored.evaluated:
             _complete_run(registry, context, record)
-            write_model_record(context.home, stored.model_copy(update={"evaluated": record.evaluated}))
+            write_model_record(context.home, stored.model_copy(update={"evaluated": evaluated}))
         version = known or _add_version(registry, context, record)
         note_versions(registry)
         summary = f"{registry.name} version {version.number}"
@@ -69,6 +69,14 @@ def _record(context: StageContext[None]) -> ModelRecord:
         trained=context.result(Trained),
         evaluated=context.result(Evaluated),
     )
+
+
+def _with_later_scores(stored: Evaluated, now: Evaluated) -> Evaluated:
+    """Add the scores that were asked for after the version was registered."""
+    later: dict[str, Any] = {"head_scores": stored.head_scores or now.head_scores}
+    if now.suites and now.suites != stored.suites:
+        later |= {"reference": now.reference, "tasks": now.tasks, "suites": now.suites}
+    return stored.model_copy(update=later)
 
 
 def _complete_run(registry: Registry, context: StageContext[None], record: ModelRecord) -> TrainingRun:

@@ -30,7 +30,7 @@ class Machine:
         return {"fp32": 4, "bf16": 2, "auto": 2 if self.gpu else 4}[config.train.precision]
 
 
-def _gpus_here() -> list[int]:
+def gpus_here() -> list[int]:
     """Each GPU's bytes."""
     if program := shutil.which("nvidia-smi"):
         query = [program, "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
@@ -42,7 +42,7 @@ def _gpus_here() -> list[int]:
 def find_machine(config: Config, gpus: int | None = None, gpu_memory_gib: float | None = None) -> Machine:
     """The GPUs that the options describe, or else whatever the config would train on."""
     ranks, train, local = config.parallel.ranks, config.train, config.train.launcher == "local"
-    here = _gpus_here() if local else []
+    here = gpus_here() if local else []
     wanted = gpus or gpu_memory_gib or train.device == "cuda"
     gpu = bool(wanted) or (train.device == "auto" and (not local or len(here) >= ranks))
     if not local:

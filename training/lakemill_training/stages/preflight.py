@@ -12,6 +12,7 @@ from lakemill_training.models.architecture import Architecture, design
 from lakemill_training.models.huggingface.origin import Origin
 from lakemill_training.models.huggingface.weights import PretrainedWeights, weight_files
 from lakemill_training.planner.warning import warn_if_too_large
+from lakemill_training.stages.cautions import cautions
 from lakemill_training.stages.pinned import Pinned
 
 
@@ -49,7 +50,7 @@ def pin(home: Home) -> Pinned:
         model = _designed(config)
     warn_if_too_large(config, model)
     indexed = {each.name: pin_shard(home, each.name, each.indexed) for each in config.sources if each.indexed}
-    return Pinned(origin=origin, origin_id=origin_id, indexed=indexed)
+    return Pinned(origin=origin, origin_id=origin_id, indexed=indexed, warnings=list(cautions(config, model)))
 
 
 def _folder_id(home: Home, origin: Origin, model: Architecture) -> str:

@@ -26,6 +26,9 @@ class TrainModel(CachedStage[Pinned]):
 
         return preflight.pin(home)
 
+    def warnings(self, pinned: Pinned) -> list[str]:
+        return pinned.warnings
+
     def identity(self, context: StageContext[Pinned]) -> dict[str, Any]:
         config = context.config
         shards = context.result(Tokenized).shards

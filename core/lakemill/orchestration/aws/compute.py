@@ -6,7 +6,7 @@ from typing import Any
 from lakemill.config import Config
 from lakemill.config.serving import TOKEN_VARIABLE
 from lakemill.orchestration.aws.account import nodes_definition_name, queue_name, stack_name
-from lakemill.orchestration.placement import SECONDS_TO_SAVE, Size, node_size
+from lakemill.orchestration.placement import SECONDS_TO_SAVE, Size, node_size, scoring_size
 
 _STAGE_COMMAND = ["lakemill", "stage", "Ref::stage", "--run-id", "Ref::run_id", "--config", "Ref::config"]
 _NODE_SECRETS = (TOKEN_VARIABLE, "HF_TOKEN")
@@ -46,7 +46,7 @@ def job_sizes(config: Config) -> dict[str, Size]:
         "Small": Size(2, 7),
         "Spark": spark,
         "Train": node if config.train.launcher == "local" else spark,  # a launcher only plans, watches and exports
-        "Accelerator": Size(node.cpus, node.memory_gib, min(node.gpus, 1)),
+        "Accelerator": scoring_size(config),
     }
 
 

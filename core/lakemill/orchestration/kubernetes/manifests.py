@@ -6,7 +6,7 @@ from lakemill.config import Config
 from lakemill.errors import UsageError
 from lakemill.orchestration.kubernetes import pods
 from lakemill.orchestration.kubernetes.api import Api, Object
-from lakemill.orchestration.placement import Size, node_size, refuse
+from lakemill.orchestration.placement import Size, node_size, refuse, scores_on_gpus, scoring_size
 from lakemill.orchestration.portable import Portable, as_yaml
 from lakemill.orchestration.schedules import kubernetes_cron, schedule_problems
 from lakemill.pipeline.graph import STAGES
@@ -107,10 +107,11 @@ def _problems(pipeline: Portable) -> list[str]:
 
 def _cron_job(config: Config) -> Object:
     trains_here, schedule = config.train.launcher == "local", config.retrain.schedule
-    size = node_size(config) if trains_here else Size(config.cluster.cpus, config.cluster.memory_gib)
+    gpus = [node_size(config).gpus * trains_here, scoring_size(config).gpus * scores_on_gpus(config)]
+    size = Size(config.cluster.cpus, config.cluster.memory_gib, max(gpus))
     command = ["lakemill", "run", "--config", f"{_CONFIG_FOLDER}/lakemill.yaml"]
     pod = pods.pod_spec(config, pods.LAUNCHER_ACCOUNT, command, size, {})
-    pod |= pods.placement(config) if trains_here else {}
+    pod |= pods.placement(config) if trains_here or size.gpus else {}
     if not config.spark.master.startswith("local"):
         # Executors call the driver back, and DNS does not know a pod's name.
         address = {"name": "SPARK_LOCAL_HOSTNAME", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
