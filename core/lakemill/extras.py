@@ -7,6 +7,7 @@ from lakemill.errors import UsageError
 # The modules whose absence shows that an extra is not installed.
 EXTRAS = {
     "etl": ("pyspark", "pyiceberg", "pyarrow", "tokenizers", "numba"),
+    "documents": ("pypdfium2", "docx", "pptx", "python_calamine"),
     "training": ("torch", "safetensors", "mlflow"),
     "serving": ("torch", "transformers", "mlflow", "fastapi"),
     "tasks": ("lm_eval",),

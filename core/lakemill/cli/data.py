@@ -28,13 +28,21 @@ class TableName(StrEnum):
 @app.command()
 def preview(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A local file, or s3://bucket/key.")],
-    text_field: Annotated[str, typer.Option(metavar="F", help="The field with the text; a.b is b inside a.")] = "text",
+    text_field: Annotated[
+        list[str] | None,
+        typer.Option(metavar="F", help="The field with the text; a.b is b inside a. Repeat to join. [default: text]"),
+    ] = None,
     id_field: Annotated[str | None, typer.Option(metavar="F", help="The field with the key. [default: id]")] = None,
-    format: Annotated[
-        str, typer.Option(metavar="NAME", help="auto, jsonl, json, csv, tsv, parquet, text, lines or html.")
-    ] = "auto",
+    metadata: Annotated[list[str] | None, typer.Option(metavar="F", help="A field to keep. Repeatable.")] = None,
+    where: Annotated[str | None, typer.Option(metavar="SQL", help="A condition that a row must meet.")] = None,
+    format: Annotated[str, typer.Option(metavar="NAME", help="Such as jsonl, csv, text, lines or warc.")] = "auto",
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Further files to read as text. Repeatable.")
+    ] = None,
     encoding: Annotated[str, typer.Option(metavar="NAME", help="Such as cp1251 or shift_jis.")] = "auto",
     delimiter: Annotated[str, typer.Option(metavar="CHARACTER", help="For CSV.")] = "auto",
+    quote: Annotated[str, typer.Option(metavar="CHARACTER", help="For CSV: around a cell, or none.")] = "auto",
+    escape: Annotated[str, typer.Option(metavar="CHARACTER", help="For CSV: before an inner quote, or none.")] = "auto",
     limit: LimitOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -45,11 +53,13 @@ def preview(
     from lakemill.providers.loading import load_etl
     from lakemill.storage import locate
 
-    settings = {"text_field": text_field, "id_field": id_field, "encoding": encoding, "delimiter": delimiter}
+    fields = {"text_field": text_field or "text", "id_field": id_field, "metadata": metadata or [], "where": where}
+    reading = {"format": format, "include": include or [], "encoding": encoding}
+    csv = {"delimiter": delimiter, "quote": quote, "escape": escape}
     try:
-        source = Source.model_validate({"name": "preview", "path": "/", "format": format, **settings})
+        source = Source.model_validate({"name": "preview", "path": "/", **fields, **reading, **csv})
     except ValidationError as error:
-        problem = error.errors()[0]
+        problem = error.errors()[-1]
         message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
         raise UsageError(f"--{str(problem['loc'][0]).replace('_', '-')} {message}.") from None
     _print_rows(load_etl().preview(locate(file), source), limit, as_json)

@@ -1,74 +1,145 @@
 """Reading CSV and TSV with any usual separator. Title rows are skipped, and damage costs only its own row."""
 
 import csv
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import BinaryIO
 
-from lakemill_etl.readers.encoding import Decoder
-from lakemill_etl.readers.fields import DEFAULT_ID_FIELD, as_key, matches, missing
+from lakemill_etl.readers.csv_dialects import NO_DELIMITER, Dialect, Record, Records, cells_of
+from lakemill_etl.readers.csv_quoting import Quoting, Verdict
+from lakemill_etl.readers.grids import HEADER_WITHIN_ROWS, Columns, filled, possible_headers
+from lakemill_etl.readers.inputs import InputFile
 from lakemill_etl.readers.lines import any_lines
-from lakemill_etl.readers.rows import BadFile, ParsedRow, ReadOptions, Reject, document, too_large, undecodable
+from lakemill_etl.readers.rows import ParsedRow, ReadOptions, Reject, too_large, undecodable
 
-_HEADER_WITHIN_LINES = 50
-_NO_DELIMITER = "\ud800"  # decoding never yields it, so each line is one cell
-_CHUNK_LIMIT = 2**31 - 1
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
+_BROKEN_QUOTES = "a quote is not closed, or text follows a closing quote; correct the row, or set quote or escape"
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     line: int  # counted from 1
     delimiter: str
     names: list[str]
 
-    @property
-    def spaced(self) -> bool:
-        """Whether the writer puts a space after each separator."""
-        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+
+class Table:
+    """A CSV file's header, and the cells of the rows below it. Without `has_titles`, its first row is the header."""
+
+    def __init__(self, file: InputFile, *, has_titles: bool = True) -> None:
+        self._file, self._options, self._lines = file, file.options, _lines(file)
+        self._head = list(islice(self._lines, HEADER_WITHIN_ROWS))
+        head = ["" if line is None or (_BAD_BYTE.search(line) and has_titles) else line for line in self._head]
+        self.header = _find_header(head, file, has_titles)
+
+    def rows(self) -> Iterator[tuple[int, list[str]] | Reject]:
+        """Yield the line and cells of each row that is not blank."""
+        header, is_open = self.header, False
+        for record in self.records():
+            if isinstance(record, Reject):
+                yield record
+            elif not record.lines:
+                yield too_large(record.position, self._options)
+            elif record.cells is None or (is_open and _closes_quote(record)):
+                is_open = record.cells is None and not (is_open and record.lines[0].count('"') % 2)
+                yield Reject(record.position, "malformed", _BROKEN_QUOTES)
+            elif any(not line.isascii() and _BAD_BYTE.search(line) for line in record.lines):
+                yield undecodable(record.position, self._options)
+            elif not _is_padding(record.cells, header):
+                yield record.position, record.cells
+
+    def records(self) -> Iterator[Record | Reject]:
+        """Yield the records below the header. The quoting is judged at the first that could be read in two ways."""
+        header, options = self.header, self._options
+        if not header.names:
+            return
+        quoting = Quoting(
+            _usual_dialect(header, options), self._head[header.line - 1] or "", len(header.names), options
+        )
+        lines = chain(self._head[header.line :], self._lines)
+        records = Records(lines, quoting.usual, options.max_row_bytes, header.line + 1)
+        verdict: Verdict | None = None
+        for record in records:
+            if verdict is None and quoting.is_disputed(record):
+                verdict = quoting.judge(self._records_under)
+                records.again(record, verdict.dialect)
+            elif verdict and not verdict.is_proven and quoting.may_be_several(record):
+                yield from _ambiguous(record)
+            else:
+                self._file.remarks.guesses |= quoting.guess(record, verdict) if verdict else {}
+                yield self._salvaged(record, records.dialect) if record.cells is None and record.lines else record
+
+    def _records_under(self, dialect: Dialect) -> Iterator[Record]:
+        with closing(_lines(self._file)) as lines:
+            yield from Records(islice(lines, self.header.line, None), dialect, self._options.max_row_bytes)
+
+    def _salvaged(self, record: Record, dialect: Dialect) -> Record:
+        """Read a line that is quoted unlike the rest of its file, as far as the settings leave that open."""
+        others = []
+        if self._options.quote == "auto" and dialect.delimiter in ("\t", NO_DELIMITER):
+            others.append(replace(dialect, quote=None))
+        if self._options.escape == "auto":
+            others.append(replace(dialect, escape=None if dialect.escape else "\\"))
+        readings = (cells_of(record.lines[0], other) for other in others)
+        return record._replace(cells=next((row for row in readings if len(row or ()) == len(self.header.names)), None))
 
 
-def read(stream: BinaryIO, decode: Decoder, options: ReadOptions, *, tabs: bool) -> Iterator[ParsedRow]:
-    csv.field_size_limit(_CHUNK_LIMIT)  # process-wide; our own limit on rows applies instead
-    lines = any_lines(stream, options.max_row_bytes)
-    head = list(islice(lines, _HEADER_WITHIN_LINES))
-    delimiters = options.delimiter if options.delimiter != "auto" else "\t,;|" if tabs else ",;\t|"
-    header = _find_header([_repair(line or "", decode) or "" for line in head], delimiters, options.text_field)
-    if header is None:
-        return
-    texts, ids = matches(header.names, options.text_field), matches(header.names, options.id_field or DEFAULT_ID_FIELD)
-    if len(texts) > 1:
-        raise BadFile("ambiguous", f'{len(texts)} columns are named "{options.text_field}"; rename all but one')
-    for position, cells in _records(chain(head[header.line :], lines), header, options):
-        if isinstance(cells, Reject):
-            yield cells
-        elif not _is_padding(cells, header):
-            yield _row(position, [_repair(cell, decode) for cell in cells], header, texts, ids, options)
+def read(file: InputFile) -> Iterator[ParsedRow]:
+    table = Table(file)
+    names = table.header.names
+    columns = Columns(names, file.options)
+    named = max((index for index, name in enumerate(names, 1) if name.strip()), default=0)
+    fewest = max(min(columns.texts, default=0) + 1, min(named, 2))
+    for row in table.rows():
+        if isinstance(row, Reject):
+            yield row
+        elif columns.texts and (len(row[1]) < fewest or filled(row[1][len(names) :])):
+            yield misfit(row[0], row[1], table.header)
+        else:
+            yield columns.row(*row)
 
 
-def _row(
-    position: int, cells: list[str | None], header: _Header, texts: list[int], ids: list[int], options: ReadOptions
-) -> ParsedRow:
-    width = len(header.names)
-    if not texts:
-        return missing(position, [name.strip() for name in header.names], options)
-    if None in cells:
-        return undecodable(position, options)
-    named = max(index for index, name in enumerate(header.names) if name.strip()) + 1
-    spills = len(cells) > width and any(cell and cell.strip() for cell in cells[width:])
-    if spills or len(cells) <= texts[0] or len(cells) == 1 < named:
-        detail = f"{len(cells)} cells under a header of {width}; check the row's quotes, or set delimiter"
-        return Reject(position, "malformed", detail)
-    key = as_key(cells[ids[0]]) if ids and ids[0] < len(cells) else None
-    return document(position, cells[texts[0]], key, options)
+def misfit(position: int, cells: list[str], header: Header) -> Reject:
+    detail = f"{len(cells)} cells under a header of {len(header.names)}; check the row's quotes, or set delimiter"
+    return Reject(position, "malformed", detail)
 
 
-def _repair(text: str, decode: Decoder) -> str | None:
-    return text if text.isascii() else decode(text.encode(errors="surrogateescape"))
+def _lines(file: InputFile) -> Generator[str | None, None, None]:
+    """Yield decoded lines. A line that is too long is None, and in a damaged one the bad bytes stay escaped."""
+    with file.utf8() as stream:
+        for line in any_lines(stream, file.options.max_row_bytes):
+            is_valid = line is None or line.isascii() or not _BAD_BYTE.search(line)
+            yield line if is_valid else file.decode(str(line).encode(errors="surrogateescape")) or line
 
 
-def _is_padding(cells: list[str], header: _Header) -> bool:
+def _usual_dialect(header: Header, options: ReadOptions) -> Dialect:
+    quote = {"auto": '"', "none": None}.get(options.quote, options.quote)
+    escape = None if options.escape in ("auto", "none", quote) else options.escape
+    spaced = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
+    return Dialect(header.delimiter, quote, escape, spaced)
+
+
+def _ambiguous(record: Record) -> Iterator[Reject]:
+    detail = (
+        f"lines {record.position} to {record.position + len(record.lines) - 1} are either one row with a quoted cell, "
+        """or several whose quotes are only text; set quote to none for several, or to '"' for one"""
+    )
+    return (
+        Reject(position, "ambiguous", detail)
+        for position in range(record.position, record.position + len(record.lines))
+    )
+
+
+def _closes_quote(record: Record) -> bool:
+    """Whether a row is the end of a quoted cell whose beginning was rejected."""
+    return any(cell.endswith('"') and cell.count('"') % 2 for cell in record.cells or ()) and (
+        "".join(record.lines).count('"') % 2 == 1
+    )
+
+
+def _is_padding(cells: list[str], header: Header) -> bool:
     """Whether a row is blank, or repeats the header where files were joined. A lone `""` is an empty document."""
     if cells == [""]:
         return False
@@ -77,91 +148,25 @@ def _is_padding(cells: list[str], header: _Header) -> bool:
     return len(cells) > 1 and cells[1:] == header.names[1:] and cells[0].lstrip("\ufeff") == header.names[0]
 
 
-def _find_header(lines: list[str], delimiters: str, field: str) -> _Header | None:
-    """Find the row that names `field`, or else the likeliest header, so that the error can list its names."""
-    tables = [[_Header(n, mark, _split(line, mark)) for n, line in enumerate(lines, 1)] for mark in delimiters]
-    named = [row for table in tables for row in table if matches(row.names, field) and _only_titles_above(row, table)]
-    if named:
-        header = min(named, key=lambda row: (_filled(row) < 2, -min(len(row.names), 2), row.line, -len(row.names)))
-        single = len(header.names) == 1 and len(delimiters) > 1
-        return _Header(header.line, _NO_DELIMITER, header.names) if single else header
-    rows = [row for table in tables for row in table if _filled(row)]
-    return min(rows, key=lambda row: (_filled(row) < 2, row.line, -len(row.names)), default=None)
+def _find_header(lines: list[str], file: InputFile, has_titles: bool) -> Header:
+    """Find the row that names a text field, or else the likeliest header, so that the error can list its names."""
+    options = file.options
+    marks = options.delimiter if options.delimiter != "auto" else "\t,;|" if file.kind == "tsv" else ",;\t|"
+    tables = {mark: [_split(line, mark, options) for line in lines] for mark in marks if mark != options.quote}
+    every = [Header(line, mark, names) for mark, rows in tables.items() for line, names in enumerate(rows, 1)]
+    rows = [row for row in every if filled(row.names)]
+    if not has_titles:
+        return min(rows, key=lambda row: (row.line, len(row.names) < 2), default=Header(0, ",", []))
+    named = [
+        Header(at + 1, mark, table[at]) for mark, table in tables.items() for at in possible_headers(table, options)
+    ]
+    if not named:
+        return min(rows, key=lambda row: (filled(row.names) < 2, row.line, -len(row.names)), default=Header(0, ",", []))
+    header = min(named, key=lambda row: (filled(row.names) < 2, -min(len(row.names), 2), row.line, -len(row.names)))
+    return replace(header, delimiter=NO_DELIMITER) if len(header.names) == 1 < len(marks) else header
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line.rstrip("\r\n")[:100_000]], delimiter=delimiter), [])
-    return [cell.replace('"', "") if cell.startswith(' "') else cell for cell in cells]
-
-
-def _filled(row: _Header) -> int:
-    return sum(bool(name.strip()) for name in row.names)
-
-
-def _only_titles_above(row: _Header, table: list[_Header]) -> bool:
-    """Whether only title rows precede `row`. If not, it is data in which a cell happens to spell the field's name."""
-    for above in reversed(table[: row.line - 1]):
-        if not _filled(above):
-            break
-        if not above.names[0].startswith("#") and _filled(above) >= max(_filled(row), 2):
-            return False
-    return True
-
-
-class _Feed:
-    """Gives lines to the CSV parser, and takes back those that an unclosed quote swallowed."""
-
-    def __init__(self, lines: Iterator[str | None], limit: int) -> None:
-        self._lines, self._limit, self._size = lines, limit, 0
-        self._returned: deque[str | None] = deque()
-        self.taken: list[str | None] = []
-
-    def __iter__(self) -> "_Feed":
-        return self
-
-    def __next__(self) -> str:
-        line = self._returned.popleft() if self._returned else next(self._lines)
-        self.taken.append(line)
-        self._size += len(line or "")
-        if line is None or self._size > self._limit:
-            raise OverflowError
-        return line
-
-    def start_record(self) -> None:
-        self.taken, self._size = [], 0
-
-    def keep_first_line_only(self) -> None:
-        self._returned.extendleft(reversed(self.taken[1:]))
-        del self.taken[1:]
-
-
-def _records(
-    lines: Iterator[str | None], header: _Header, options: ReadOptions
-) -> Iterator[tuple[int, list[str] | Reject]]:
-    feed, position = _Feed(lines, options.max_row_bytes), header.line + 1
-    reader = csv.reader(feed, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
-    while True:
-        feed.start_record()
-        try:
-            yield position, next(reader)
-        except StopIteration:
-            return
-        except (csv.Error, OverflowError):
-            feed.keep_first_line_only()
-            line = feed.taken[0]
-            yield position, too_large(position, options) if line is None else _salvage(position, line, header)
-        position += len(feed.taken)
-
-
-def _salvage(position: int, line: str, header: _Header) -> list[str] | Reject:
-    """Read a line whose quotes are not CSV's: TSV often has no quoting, and some writers escape with a backslash."""
-    if header.delimiter in ("\t", _NO_DELIMITER):
-        cells = line.rstrip("\r\n").split(header.delimiter)
-        if len(cells) == len(header.names):
-            return cells
-    if '\\"' in line:
-        try:
-            return next(csv.reader([line], delimiter=header.delimiter, escapechar="\\", strict=True))
-        except csv.Error:
-            pass
-    return Reject(position, "malformed", "a quote is not closed, or text follows a closing quote")
+def _split(line: str, delimiter: str, options: ReadOptions) -> list[str]:
+    quote = options.quote if len(options.quote) == 1 else '"'
+    cells = next(csv.reader([line.rstrip("\r\n")[:100_000]], delimiter=delimiter, quotechar=quote), [])
+    return [cell.replace(quote, "") if cell.startswith(f" {quote}") else cell for cell in cells]

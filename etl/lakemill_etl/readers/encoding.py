@@ -1,33 +1,26 @@
-"""Decoding text as people save it: UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a byte order mark."""
+"""Turning bytes into text. Valid UTF-8 is UTF-8, and Firefox's detector, chardetng, names any other encoding."""
 
 import codecs
 import io
-import re
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, BinaryIO, cast
 
-from lakemill.storage import Location
-from lakemill_etl.readers.compression import BUFFER_BYTES, decompressed
-from lakemill_etl.readers.formats import format_of
+from chardetng_py import EncodingDetector
+from w3lib.encoding import resolve_encoding
+
+from lakemill_etl.readers.compression import BUFFER_BYTES, Stored, decompressed
 from lakemill_etl.readers.rows import ReadOptions
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+GUESSED = "Read %s in a guessed encoding, for want of valid UTF-8. If accented letters are wrong, set %s."
 _BAD_BYTE = "\udcff"  # becomes 0xFF, which is never valid UTF-8, so the damage stays within its row
 codecs.register_error("lakemill-mark", lambda error: (_BAD_BYTE, cast(UnicodeDecodeError, error).end))
 
-# Other code pages and random damage give long runs, or the characters that Western text hardly uses.
-_UNLIKE_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\x80-\xff]{6}|[\xfe\xff](?![a-z])")
-GUESSED = "Read %s as Windows-1252, for want of valid UTF-8. If accented letters are wrong, set %s."
-_ENOUGH_EVIDENCE = 1000  # lines with bytes beyond ASCII
-_LINES_THAT_HIDE_ONE = 50  # among this many, a single odd line is damage rather than an encoding
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # what `json.detect_encoding` calls text with a byte order mark
+_WESTERN = b"fr"  # as a top-level domain, which settles the detector's close calls for Windows-1252
+_SAMPLE_BYTES = 1 << 18
+_ROWS_THAT_HIDE_ONE = 50
 
 
 def peek(stream: BinaryIO) -> bytes:
@@ -39,85 +32,59 @@ def peek(stream: BinaryIO) -> bytes:
     return head
 
 
+def stated_encoding(head: bytes, options: ReadOptions) -> str | None:
+    """Name the encoding that a byte order mark, the source's setting, or the zero bytes of UTF-16 state."""
+    found = json.detect_encoding(head)
+    if options.encoding == "auto" or found in _MARKED:
+        return None if found == "utf-8" else found
+    name = codecs.lookup(options.encoding).name
+    return f"{name}-le" if name in ("utf-16", "utf-32") else name
+
+
 @contextmanager
-def as_utf8(file: Location, options: ReadOptions) -> Iterator[BinaryIO]:
-    """Open a file's content, converted to UTF-8 if it is known to be in another encoding."""
+def as_utf8(file: Stored, options: ReadOptions) -> Iterator[BinaryIO]:
+    """Open a file's content, converted to UTF-8 if another encoding is stated."""
     with decompressed(file, options) as stream:
         head = peek(stream)
-        encoding = _announced(head, options.encoding)
-        if codecs.lookup(encoding).name != "utf-8":
-            yield cast(BinaryIO, io.BufferedReader(_Transcoding(stream, encoding), BUFFER_BYTES))
+        encoding = stated_encoding(head, options)
+        if encoding not in (None, "utf-8", "utf-8-sig"):
+            yield cast(BinaryIO, io.BufferedReader(_Transcoding(stream, str(encoding)), BUFFER_BYTES))
             return
         if head.startswith(codecs.BOM_UTF8):
             stream.read(len(codecs.BOM_UTF8))
         yield stream
 
 
-def _announced(head: bytes, configured: str) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if configured != "auto":
-        return {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(codecs.lookup(configured).name, configured)
-    even, odd = head[0:4096:2], head[1:4096:2]
-    for high, low, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if high.count(0) > max(len(high) // 10, 8 * low.count(0)):
-            return encoding
-    return "utf-8"
+def guess_encoding(rows: Iterable[bytes]) -> str | None:
+    """Name the encoding of rows that are not all valid UTF-8, or return None if they are UTF-8 with damage."""
+    sample, size, count = [], 0, 0
+    for row in rows:
+        count += 1
+        if not row.isascii():
+            sample.append(row)
+            size += len(row)
+        if size > _SAMPLE_BYTES and count >= _ROWS_THAT_HIDE_ONE:
+            break
+    data = b"".join(sample)
+    # A detector names some code page for any bytes, so it is not asked about one odd row, or about stray bytes.
+    if (len(sample) == 1 and count >= _ROWS_THAT_HIDE_ONE) or _is_mostly_utf8(data):
+        return None
+    detector = EncodingDetector()
+    detector.feed(data, last=False)
+    return detector.guess(tld=_WESTERN, allow_utf8=False)
 
 
-class Decoder:
-    """Decodes a file's rows one at a time, so that a bad byte costs one row."""
-
-    def __init__(self, file: Location, options: ReadOptions) -> None:
-        self._file, self._options = file, options
-        self.guessed = False
-
-    @property
-    def name(self) -> str:
-        return self._file.name
-
-    def __call__(self, data: bytes) -> str | None:
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            if not (self._is_windows_1252 and _looks_western(data)):
-                return None
-        self.guessed = True
-        return data.decode("cp1252")
-
-    @cached_property
-    def _is_windows_1252(self) -> bool:
-        """Whether invalid UTF-8 in this file is another encoding rather than damage. Asked only once some is met."""
-        with decompressed(self._file, self._options) as stream:
-            head = peek(stream)
-            if (
-                self._options.encoding != "auto"
-                or head.startswith(tuple(_MARKS))
-                or _announced(head, "auto") != "utf-8"
-            ):
-                return False
-            lines = western = other = 0
-            while western + other < _ENOUGH_EVIDENCE and (block := stream.read(BUFFER_BYTES)):
-                for line in block.splitlines():
-                    lines += 1
-                    if not line.isascii():
-                        fits = not _is_utf8(line) and _looks_western(line)
-                        western, other = western + fits, other + (not fits)
-        one_document = format_of(self.name, self._options.format) in ("text", "html")
-        return western > other and (western > 1 or lines < _LINES_THAT_HIDE_ONE or one_document)
-
-
-def _is_utf8(data: bytes) -> bool:
+def decoded(data: bytes, encoding: str | None) -> str | None:
+    """Decode bytes strictly, taking the encoding's name as browsers do: gb2312 means GBK, and latin1 Windows-1252."""
     try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
+        return data.decode(resolve_encoding(encoding) or encoding) if encoding else None
+    except (ValueError, LookupError):
+        return None
 
 
-def _looks_western(data: bytes) -> bool:
-    return not _UNLIKE_WESTERN.search(data)
+def _is_mostly_utf8(data: bytes) -> bool:
+    text = data.replace(b"\xff", b"").decode(errors="replace")  # 0xFF is what erased storage reads as
+    return 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
 
 
 class _Transcoding(io.RawIOBase):

@@ -2,19 +2,21 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 from lakemill.errors import UsageError
 from lakemill.providers.etl import PreviewedDocument, PreviewedReject
 from lakemill.storage import Location
-from lakemill.storage.home import Home
-from lakemill_etl.readers import read_file
-from lakemill_etl.readers.encoding import GUESSED
+from lakemill_etl.ingestion.outcome import Tally
+from lakemill_etl.readers import metadata, read_file
+from lakemill_etl.readers.fields import listed
 from lakemill_etl.readers.formats import format_of
+from lakemill_etl.readers.globs import matches_any
+from lakemill_etl.readers.remarks import warn_of_guesses
 from lakemill_etl.readers.rows import (
     FOUND_BUT_UNUSABLE,
     MEGABYTE,
     BadFile,
+    NotMatching,
     ParsedDocument,
     ParsedRow,
     ReadOptions,
@@ -27,20 +29,22 @@ from lakemill_etl.readers.rows import (
 log = logging.getLogger(__name__)
 
 _HELD_BACK_BYTES = 16 * MEGABYTE
+_SKIPPED_SHOWN = 10
 
 
 def preview(file: Location, options: ReadOptions) -> Iterator[PreviewedDocument | PreviewedReject]:
     """Yield a file's rows. The first are held back, since a fault further on may reject the file whole."""
-    if format_of(file.name, options.format) is None:
+    if format_of(file.name, options.format) is None and not matches_any(options.include, file.name):
         raise UsageError(f"Ingestion would skip {file}: its name tells no known format. If it is text, give --format.")
-    name, held, size = display(file.name), [], 0
+    name, tally, size = display(file.name), Tally(), 0
+    held: list[ParsedDocument | Reject] = []
     try:
-        for row in _rows(file, options):
+        for row in _rows(file, options, tally):
             held.append(row)
             size += len(row.utf8 if isinstance(row, ParsedDocument) else row.detail) + 200
             if size > _HELD_BACK_BYTES:
                 if len(held) > 1:
-                    _require_field(file, held)
+                    _require_fields(file, held, tally, options)
                 yield from (_shown(row, name) for row in held)
                 held = []
     except BadFile as bad:
@@ -49,44 +53,55 @@ def preview(file: Location, options: ReadOptions) -> Iterator[PreviewedDocument 
         held = [bad.row]
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}. Name one file.") from None
-    if not size and not held:
-        log.warning("%s holds no rows.", file)
     if size <= _HELD_BACK_BYTES:
-        _require_field(file, held)
+        _require_fields(file, held, tally, options)
+    if tally.not_matching:
+        log.warning("--where leaves out %s of the rows.", f"{tally.not_matching:,}")
+    elif not size and not held:
+        log.warning("%s holds no rows.", file)
     yield from (_shown(row, name) for row in held)
 
 
-def dump(home: Home, name: str) -> Iterator[dict[str, Any]]:
-    from lakemill_etl.tables.parts import read_part
-    from lakemill_etl.tables.store import existing_table
-
-    found = existing_table(home, "raw")
-    if found is None:
-        raise UsageError(f'Pipeline "{home.config.name}" has no tables in {home.root} yet. Start with: lakemill run')
-    tables = found[0]
-    table = tables.find(name)
-    for part in tables.parts(table) if table else []:
-        for rows in read_part(home.locate(part.uri)):
-            yield from rows.to_pylist()
+def _rows(file: Location, options: ReadOptions, tally: Tally) -> Iterator[ParsedDocument | Reject]:
+    for row in _with_remarks_logged(file, options):
+        if not isinstance(row, Reject):
+            tally.note_columns(row.lacking)
+        if isinstance(row, NotMatching):
+            tally.not_matching += 1
+        else:
+            yield row
 
 
-def _rows(file: Location, options: ReadOptions) -> Iterator[ParsedRow]:
-    if (yield from read_file(file, options)):
-        log.warning(GUESSED, file, "--encoding")
+def _with_remarks_logged(file: Location, options: ReadOptions) -> Iterator[ParsedRow]:
+    remarks = yield from read_file(file, options)
+    warn_of_guesses({str(file): remarks})
+    if parts := remarks.skipped:
+        more = f"; and {len(parts) - _SKIPPED_SHOWN:,} more" * (len(parts) > _SKIPPED_SHOWN)
+        log.warning("Skipped in %s: %s%s.", file, "; ".join(parts[:_SKIPPED_SHOWN]), more)
 
 
-def _require_field(file: Location, rows: list[ParsedRow]) -> None:
-    absent = next((row for row in rows if isinstance(row, Reject) and row.reason == "missing_field"), None)
+def _require_fields(file: Location, rows: list[ParsedDocument | Reject], tally: Tally, options: ReadOptions) -> None:
+    absent = [row.detail for row in rows if isinstance(row, Reject) and row.reason == "missing_field"]
     if absent and all(isinstance(row, Reject) and row.reason not in FOUND_BUT_UNUSABLE for row in rows):
-        raise UsageError(f"{file} has {absent.detail}. Name the text field with --text-field.")
+        details = ", and ".join(list(dict.fromkeys(absent))[:3])
+        raise UsageError(f"{file} has {details}. Name the text field with --text-field.")
+    for flag, columns in (
+        ("where", options.where_columns),
+        ("text-field", options.text_fields),
+        ("metadata", options.metadata),
+    ):
+        if names := " or ".join(f'"{column}"' for column in columns if column in (tally.lacking or ())):
+            problem = f"No row of {file} has a column {names} (found: {listed(list(tally.found))}). Correct --{flag}."
+            if flag != "metadata":
+                raise UsageError(problem)
+            log.warning("%s", problem)
 
 
-def _shown(row: ParsedRow, name: str) -> PreviewedDocument | PreviewedReject:
+def _shown(row: ParsedDocument | Reject, name: str) -> PreviewedDocument | PreviewedReject:
+    place = origin(name, row.position, row.member)
     if isinstance(row, Reject):
-        return {"origin": origin(name, row.position), "reason": row.reason, "detail": row.detail}
-    return {
-        "doc_id": row.doc_id,
-        "key": key_of(row, name),
-        "origin": origin(name, row.position),
-        "text": row.utf8.decode(),
-    }
+        return {"origin": place, "reason": row.reason, "detail": row.detail}
+    shown = PreviewedDocument(doc_id=row.doc_id, key=key_of(row, name), origin=place, text=row.utf8.decode())
+    if row.metadata is not None:
+        shown["metadata"] = metadata.decoded(row.metadata)
+    return shown

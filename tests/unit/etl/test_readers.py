@@ -139,9 +139,9 @@ def test_a_guessed_code_page_is_announced_with_the_setting_that_settles_it(read,
     assert "a.csv as Windows-1252" in caplog.text and "set --encoding" in caplog.text
 
 
-def test_another_code_page_is_refused_with_the_setting_that_reads_it(read):
+def test_a_code_page_is_refused_where_utf8_is_set_and_read_where_it_is_named(read):
     content = "text\nПривет, мир\nДобрый день\n".encode("cp1251")
-    assert all("set encoding" in row["detail"] for row in read("a.csv", content))
+    assert all("set encoding" in row["detail"] for row in read("a.csv", content, encoding="utf-8"))
     assert fates(read("a.csv", content, encoding="cp1251")) == ["Привет, мир", "Добрый день"]
 
 
