@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from lakemill import extras
 from lakemill.cli.options import (
     DEFAULT_CONFIG,
     ConfigOption,
@@ -22,7 +23,7 @@ from lakemill.cli.options import (
 from lakemill.errors import UsageError
 
 if TYPE_CHECKING:
-    from lakemill.providers.serving import Inspection, Interpreter, LazyConfig
+    from lakemill.providers.serving import Inspection, Interpreter, LazyConfig, Rows
 
 log = logging.getLogger(__name__)
 
@@ -172,7 +173,7 @@ def ccs(
 ) -> None:
     """Probe each layer for truth without labels, beside zero-shot and supervised baselines."""
     with _inspecting(out) as methods:
-        found = methods.ccs(model, pairs, seed=seed, config=_lazy(config, overrides))
+        found = methods.ccs(model, _rows(pairs), seed=seed, config=_lazy(config, overrides))
     _show(found, out, as_json)
 
 
@@ -195,8 +196,9 @@ def swap_graph(
 ) -> None:
     """Group prompts by what one component says about them, and match the groups to their features."""
     with _inspecting(out) as methods:
+        rows = _rows(prompts) if prompts else None
         found = methods.swap_graph(
-            model, component, prompts=prompts, position=position, seed=seed, config=_lazy(config, overrides)
+            model, component, prompts=rows, position=position, seed=seed, config=_lazy(config, overrides)
         )
     _show(found, out, as_json)
 
@@ -210,6 +212,17 @@ def _inspecting(out: Path) -> Iterator["Interpreter"]:
         raise UsageError(f"Cannot write the page to {out}. Give --out the name of an .html file in an existing folder.")
     with stdout_to_stderr():
         yield load_serving().interpreter()
+
+
+def _rows(file: Path) -> "Rows":
+    """Read a file as ingestion does. Without the `etl` extra the methods get its path, and take plain files only."""
+    from lakemill.providers.loading import load_etl
+    from lakemill.providers.serving import NamedRow
+    from lakemill.storage import locate
+
+    if extras.missing("etl"):
+        return file
+    return [NamedRow(f"{file} line {line}", fields) for line, fields in load_etl().read_records(locate(file))]
 
 
 def _lazy(config: Path, overrides: list[str] | None) -> "LazyConfig":

@@ -1,9 +1,9 @@
-"""What core asks of the `serving` package, beside its stages: scoring, generating, serving and looking inside a model."""
+"""What core asks of the `serving` package, beside its stages: scoring, generating, serving and inspecting."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lakemill.config import Config
 from lakemill.config.evaluation import Task
@@ -20,6 +20,16 @@ class Continuation(Record):
     version: int | None  # None for a folder or a Hugging Face id
     prompt: str
     text: str
+
+
+class NamedRow(NamedTuple):
+    """One row of a user's file. `where` names it in errors."""
+
+    where: str
+    fields: dict[str, Any]
+
+
+Rows = Path | list[NamedRow]
 
 
 class Inspection(Protocol):
@@ -67,10 +77,10 @@ class Interpreter(Protocol):
 
     def ioi(self, model: str, *, prompts: int, threshold: float, seed: int, config: LazyConfig) -> Inspection: ...
 
-    def ccs(self, model: str, pairs: Path, *, seed: int, config: LazyConfig) -> Inspection: ...
+    def ccs(self, model: str, pairs: Rows, *, seed: int, config: LazyConfig) -> Inspection: ...
 
     def swap_graph(
-        self, model: str, component: str, *, prompts: Path | None, position: int, seed: int, config: LazyConfig
+        self, model: str, component: str, *, prompts: Rows | None, position: int, seed: int, config: LazyConfig
     ) -> Inspection: ...
 
 

@@ -1,4 +1,7 @@
-"""Reading the small tables that users bring: a JSON Lines or CSV file, or a list of mappings."""
+"""The small tables that users bring: rows that `inspect` has read, a list of mappings, or a plain file.
+
+This package may be installed without ingestion's readers, so a path is taken only as JSON Lines or CSV in UTF-8.
+"""
 
 import csv
 import io
@@ -10,8 +13,9 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from lakemill.errors import UsageError
+from lakemill.providers.serving import NamedRow
 
-ExampleSource: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+ExampleSource: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | NamedRow]
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ def read_examples(source: ExampleSource) -> list[Example]:
     if isinstance(source, str | os.PathLike):
         found = _from_file(Path(source))
     else:
-        found = ((f"Row {number}", fields) for number, fields in enumerate(source, 1))
+        found = (row if isinstance(row, NamedRow) else (f"Row {number}", row) for number, row in enumerate(source, 1))
     examples = []
     for where, fields in found:
         if not isinstance(fields, Mapping):
