@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from support.duck import iceberg_rows
 from support.forensics import files_holding
 from support.kafka import Topic
 from support.pipelines import write_documents
@@ -187,6 +188,24 @@ def test_an_erasure_reaches_all_that_the_release_stored_and_names_its_models(old
         assert outputs(after, "ingest_lake")["reasons"] == {"erased": 6}
         assert outputs(after, "curate")["kept"] == outputs(old.runs[1], "curate")["kept"] - 3
         assert files_holding(old.home, ERASED_NOW) == files_holding(old.home, ERASED_BY_THE_RELEASE) == []
+
+
+def test_its_tables_gain_metadata_beside_their_old_files_and_nothing_retrains(old):
+    with old.taken_over() as lakemill:
+        before = {table: iceberg_rows(old.home, f"old.{table}") for table in ("raw", "curated")}
+        assert "metadata" not in before["raw"][0].keys() | before["curated"][0].keys()
+        result = lakemill("run", "--set=sources[0].metadata=[id]")
+        assert (result["status"], ran(result)) == ("up_to_date", ["ingest_lake", "curate"])
+        for table, then in before.items():
+            now = iceberg_rows(old.home, f"old.{table}")
+            assert as_released(now, then) == then
+            kept = [json.dumps({"id": row["key"]}, separators=(",", ":")) * (row["source"] == "docs") for row in now]
+            assert [row["metadata"] or "" for row in now] == kept  # the topic's files are still the release's
+        trace = lakemill("trace", "model", 2, "--by=id")
+        uses, feed = trace["metadata"]["id"], trace["sources"]["feed"]
+        assert [use["tokens"] for use in uses if use["missing"] == "not kept"] == [feed["tokens"]]
+        assert lakemill("erase", "--where=id = 'second-3' OR key = 'feed-3'", "--yes")["documents"] == 2
+        assert lakemill("verify")["ok"]
 
 
 def test_it_passes_verify_and_survives_a_move_without_its_registry(old):
