@@ -100,7 +100,7 @@ class Topic:
             producer.commit_transaction()
         else:
             self.send([(partition, None, value)])
-            self._write_commit_marker(partition)
+            self.write_commit_marker(partition)
 
     def watermarks(self, partition):
         return self._ask(
@@ -140,10 +140,14 @@ class Topic:
         assert producer.flush(60) == 0
         self._sent += messages
 
-    def _write_commit_marker(self, partition):
-        """The mock writes no markers, but stores any batch that it is sent. This is a Produce request, version 3."""
+    def write_commit_marker(self, partition, *, compacted=False):
+        """The mock writes no markers, but stores any batch that it is sent. This is a Produce request, version 3.
+
+        Compaction takes the record out of an old marker's batch, and leaves the batch.
+        """
         record = b"\0\0\0" + b"\x08" + struct.pack(">hh", 0, 1) + b"\x0c" + struct.pack(">hi", 0, 0) + b"\0"
         body = struct.pack(">hiqqqhii", 0x30, 0, 0, 0, 1, 0, -1, 1) + bytes([2 * len(record)]) + record
+        body = body[:36] + struct.pack(">i", 0) if compacted else body
         batch = struct.pack(">qiibI", 0, len(body) + 9, 0, 2, crc32c.crc32c(body)) + body
         request = struct.pack(">hhihhhiih", 0, 3, 1, -1, -1, 1, 5000, 1, len(self.name)) + self.name.encode()
         request += struct.pack(">iii", 1, partition, len(batch)) + batch

@@ -1,4 +1,4 @@
-"""What the mock Kafka cluster lacks, put in front of it: TLS and SASL/PLAIN, and a topic's settings."""
+"""What the mock Kafka cluster lacks, put in front of it: TLS and SASL, and a topic's settings."""
 
 import socket
 import socketserver
@@ -21,9 +21,13 @@ def _framed(message):
     return struct.pack(">i", len(message)) + message
 
 
-@contextmanager
 def secure_gateway(mock, folder, user, password):
-    """Yields the gateway's address and its certificate."""
+    return sasl_gateway(mock, folder, "PLAIN", lambda request: request.endswith(f"\0{user}\0{password}".encode()))
+
+
+@contextmanager
+def sasl_gateway(mock, folder, mechanism, accepts, greeting=b""):
+    """Yields the gateway's address and its certificate. `accepts` is given each request to authenticate."""
     certificate, key = folder / "broker.pem", folder / "broker.key"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=broker -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*command.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
@@ -36,10 +40,11 @@ def secure_gateway(mock, folder, user, password):
         while request := _receive(requests):
             api, version, correlation = struct.unpack(">hh4s", request[:8])
             if api == _HANDSHAKE:
-                answer = correlation + struct.pack(">hih", 0, 1, 5) + b"PLAIN"
+                answer = correlation + struct.pack(">hih", 0, 1, len(mechanism)) + mechanism.encode()
             elif api == _AUTHENTICATE:
-                known = request.endswith(f"\0{user}\0{password}".encode())
-                answer = correlation + struct.pack(">hhi", 0 if known else _REFUSED, -1, 0) + bytes(8 * version)
+                known = accepts(request)
+                status = struct.pack(">hh", 0 if known else _REFUSED, -1)
+                answer = correlation + status + _framed(greeting) + bytes(8 * version)
             elif known or api == _API_VERSIONS:
                 broker.sendall(_framed(request))
                 answer = _receive(answers)

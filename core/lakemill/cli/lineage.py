@@ -42,6 +42,8 @@ def doc(
     rows = [("doc_id", trace.doc_id), ("key", trace.key), ("source", trace.source), ("origin", trace.origin)]
     rows.append(("metadata", json.dumps(trace.metadata, ensure_ascii=False) if trace.metadata else None))
     rows.append(("fate", _fate(trace.fate, trace.reason, trace.duplicate_of)))
+    if trace.file_deleted:
+        rows.append(("file", "deleted from the lake; its rows stay unless the source has on_delete: drop"))
     for other in trace.others[:20]:
         text = f", doc_id {other.doc_id}" if other.doc_id not in (None, trace.doc_id) else ""
         fate = _fate(other.fate, other.reason, other.duplicate_of)

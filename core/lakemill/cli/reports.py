@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
@@ -11,6 +11,7 @@ from rich.text import Text
 
 from lakemill.cli.options import DEFAULT_CONFIG
 from lakemill.pipeline.graph import UPKEEP_HEADING
+from lakemill.wording import some_files
 
 if TYPE_CHECKING:
     from lakemill.pipeline.runs import RunResult
@@ -81,13 +82,7 @@ def print_closing_summary(result: "RunResult", config: Path) -> None:
 
 def _facts(result: "RunResult") -> dict[str, str]:
     outputs = {name: stage.outputs for name, stage in result.stages.items()}
-    facts = {}
-    if curate := outputs["curate"]:
-        facts["documents"] = f"{curate['kept']:,} kept of {curate['input']:,}"
-    if rejected := sum(outputs[name].get("rejected", 0) for name in ("ingest_lake", "ingest_stream")):
-        facts["rejected"] = f"{rejected:,} rows; `lakemill data dump rejects` lists them"
-    if warnings := [warning for each in outputs.values() for warning in each.get("warnings", ())]:
-        facts["warning"] = " ".join(warnings)
+    facts = _data_facts(outputs)
     if shards := outputs["tokenize"].get("shards"):
         tokens = [sum(s["tokens"] for s in shards if s["split"] == split) for split in ("train", "validation")]
         facts["tokens"] = f"{tokens[0]:,} for training, {tokens[1]:,} held out"
@@ -111,4 +106,23 @@ def _facts(result: "RunResult") -> dict[str, str]:
         facts["unchecked"] = "; ".join(unchecked)
     if upkeep := result.stages["prepare"].summary.partition(UPKEEP_HEADING)[2]:
         facts["upkeep"] = upkeep
+    return facts
+
+
+def _data_facts(outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """Say how many documents there are, and where they differ from what the sources hold."""
+    facts = {}
+    if curate := outputs["curate"]:
+        facts["documents"] = f"{curate['kept']:,} kept of {curate['input']:,}"
+    if rejected := sum(outputs[name].get("rejected", 0) for name in ("ingest_lake", "ingest_stream")):
+        facts["rejected"] = f"{rejected:,} rows; `lakemill data dump rejects` lists them"
+    if left_out := sum(outputs[name].get("not_matching", 0) for name in ("ingest_lake", "ingest_stream")):
+        facts["left out"] = f"{left_out:,} rows that do not meet their source's `where`"
+    if (lake := outputs["ingest_lake"]).get("skipped"):
+        facts["skipped"] = f"{some_files(lake['skipped_files'], lake['skipped'])}; `lakemill data report` lists more"
+    if lake.get("vanished"):
+        files = some_files(lake["vanished_files"], lake["vanished"])
+        facts["deleted"] = f"{files}, whose {lake['vanished_rows']:,} rows stay in training; on_delete: drop ends that"
+    if warnings := [warning for each in outputs.values() for warning in each.get("warnings", ())]:
+        facts["warning"] = " ".join(warnings)
     return facts

@@ -8,7 +8,16 @@ from lakemill.storage.home import Home
 
 SourceAndId = tuple[str, str]  # a source's name and a doc_id
 Fate = Literal[
-    "trained", "in_dataset", "held_out", "ingested", "duplicate", "filtered", "replaced", "rejected", "erased"
+    "trained",
+    "in_dataset",
+    "held_out",
+    "ingested",
+    "duplicate",
+    "filtered",
+    "replaced",
+    "rejected",
+    "erased",
+    "skipped",
 ]
 
 
@@ -51,6 +60,7 @@ class Appearance(Record):
     fate: Fate
     reason: str | None = None
     duplicate_of: str | None = None
+    file_deleted: bool = False  # its file has left the lake, and the source's `on_delete` keeps it
     metadata: dict[str, Any] = {}
 
 

@@ -21,17 +21,31 @@ PREFIX = "lakemill.source."
 _GENERATION = "lakemill.generation"  # a property of `curated`: the generation that new rows of `raw` get
 
 
+Versions = dict[str, str]  # by the name of a file
+
+
 class InputProgress(Record):
     """How far one input, a file or a topic's partition, has been read, and what it has given."""
 
     digest: str = ""  # changes when its accepted rows do
+    metadata_digest: str = ""  # files: changes when their metadata does
     generation: int = 0  # the generation of its newest rows
     accepted: int = 0
     text_bytes: int = 0
     version: str = ""  # files: names the file's version and the settings that it was read with
     has_field: bool = False  # files: its documents came from the text field
+    columns: list[str] = []  # which of the columns that the settings name its rows have had
+    skipped: int = 0  # files: how many of its parts were not read, such as an archive's images
+    skipped_parts: list[str] = []  # the first of them
     offset: int = 0  # partitions: the next offset to read
     last: tuple[int, str] | None = None  # partitions: the offset and digest of the last message read
+
+
+class Compacted(Record):
+    """Files of a Delta table that have not been read, since earlier ones that were hold the same rows."""
+
+    inputs: Versions = {}
+    files: Versions = {}
 
 
 class Ledger(Record):
@@ -44,6 +58,9 @@ class Ledger(Record):
     inputs: dict[str, InputProgress] = {}
     holds: dict[str, list[str]] = {}  # files: the inputs that have rows in each table file
     rejects: list[PartFile] = []  # what the `rejects` table is to hold for this source
+    vanished: list[str] = []  # files: the inputs that the lake no longer has, and whose rows stay
+    tables: dict[str, int] = {}  # files: the version that was read of each Delta table, by its folder
+    compacted: dict[str, Compacted] = {}  # files: by a table's partition
 
     @property
     def accepted(self) -> int:
@@ -51,7 +68,13 @@ class Ledger(Record):
 
     @property
     def content_id(self) -> str:
-        return digest({name: [item.digest, item.generation] for name, item in self.inputs.items() if item.accepted})
+        return digest(
+            {
+                name: [item.digest, item.generation, *filter(None, [item.metadata_digest])]
+                for name, item in self.inputs.items()
+                if item.accepted
+            }
+        )
 
 
 def pointer(raw: Table | None, source: str) -> str | None:

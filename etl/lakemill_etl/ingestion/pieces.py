@@ -7,8 +7,9 @@ from functools import partial
 from lakemill.config.sources import Spark
 from lakemill.storage import Location
 from lakemill_etl.ingestion.tasks import FilePiece
-from lakemill_etl.readers import read_file
+from lakemill_etl.readers import delta_rows, read_file
 from lakemill_etl.readers.compression import BUFFER_BYTES
+from lakemill_etl.readers.delta_rows import DeltaFile
 from lakemill_etl.readers.encoding import as_utf8, peek
 from lakemill_etl.readers.formats import format_of
 from lakemill_etl.readers.json_rows import is_json_lines
@@ -38,6 +39,12 @@ def cut(spark: Spark, files: list[LakeFile]) -> list[FilePiece]:
     for (file, _, _), count in zip(ranges, run_each(spark, "Measuring large files", _count_lines, ranges), strict=True):
         counts.setdefault(file.name, []).append(count)
     return [piece for file in files for piece in _pieces(file, counts.get(file.name, [None]))]
+
+
+def cut_table_file(name: str, file: DeltaFile, options: ReadOptions) -> Iterator[FilePiece]:
+    for start in range(0, max(file.size, 1), PIECE_BYTES):
+        byte_range = ByteRange(start, start + PIECE_BYTES) if file.size > PIECE_BYTES else None
+        yield FilePiece(name, min(PIECE_BYTES, file.size - start), partial(delta_rows.read, file, options, byte_range))
 
 
 def pack(pieces: list[FilePiece]) -> Iterator[list[FilePiece]]:

@@ -33,6 +33,7 @@ class Ingested(Artifact):
     reasons: dict[str, int]
     sources: dict[str, Landed]
     new_data: bool = False  # the rows differ from when this stage last ended, whoever committed them since
+    warnings: list[str] = []  # what was guessed, or may have been missed
 
     def in_use(self) -> InUse:
         return InUse.of(snapshots=(source.snapshot_id for source in self.sources.values()))
@@ -44,12 +45,14 @@ class LakeIngested(Ingested):
     files: int = 0
     skipped: int = 0
     skipped_files: list[str] = []
+    vanished: int = 0  # the files that have left the lake, and whose rows stay
+    vanished_files: list[str] = []
+    vanished_rows: int = 0
+    delta_versions: dict[str, int] = {}  # by the table's folder
 
 
 class StreamIngested(Ingested):
     stage: ClassVar[str] = "ingest_stream"
-
-    warnings: list[str] = []  # one for each topic whose deletes may have been missed
 
 
 def conclude(home: Home, result: Ingested, *, changed: bool) -> Outcome:
@@ -67,5 +70,9 @@ def conclude(home: Home, result: Ingested, *, changed: bool) -> Outcome:
         summary += f", {result.not_matching:,} left out by `where`" * bool(result.not_matching)
     else:
         summary = "rows committed earlier are new to this run" if new else "nothing new"
+    if isinstance(result, LakeIngested):
+        summary += f"; {result.skipped:,} skipped" * bool(result.skipped)
+        summary += f"; {result.vanished_rows:,} rows of deleted files stay" * bool(result.vanished_rows)
+    summary = ". ".join([summary, *result.warnings])
     result = result.model_copy(update={"new_data": new})
     return Outcome.of(result, content_id=content_id, idle=not changed, summary=summary)

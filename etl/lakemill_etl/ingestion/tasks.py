@@ -12,6 +12,7 @@ from lakemill.lineage.erasures import Blocklist
 from lakemill.storage import Location
 from lakemill_etl.ingestion.batches import RowBuffer
 from lakemill_etl.ingestion.outcome import Tally, erased
+from lakemill_etl.readers.remarks import Remarks
 from lakemill_etl.readers.rows import (
     WHOLE_FILE,
     BadFile,
@@ -37,7 +38,7 @@ class FilePiece:
 
     name: str
     size: int
-    rows: Callable[[], Generator[ParsedRow, None, bool | None]]  # yields and returns what `read_file` does
+    rows: Callable[[], Generator[ParsedRow, None, Remarks | None]]  # yields and returns what `read_file` does
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class PieceResult:
     has_field: bool = False
     failure: Reject | None = None  # the file is rejected whole, and the rows written so far are void
     vanished: bool = False
-    guessed_encoding: bool = False
+    remarks: Remarks | None = None  # None if there is nothing to say
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,8 @@ def _read_piece(piece: FilePiece, blocklist: Blocklist, raw: _Sink, rejects: _Si
     has_erasures, described = bool(blocklist), None
 
     def rows() -> Iterator[ParsedRow]:
-        result.guessed_encoding = bool((yield from piece.rows()))
+        remarks = yield from piece.rows()
+        result.remarks = remarks if remarks is not None and (remarks.skipped or remarks.guesses) else None
 
     try:
         for row in rows():

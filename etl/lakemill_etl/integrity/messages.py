@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +18,11 @@ from lakemill_etl.ingestion.ledger import InputProgress, Ledger
 from lakemill_etl.integrity.ledgers import configured, count_rows
 from lakemill_etl.readers.rows import MEGABYTE, ReadOptions
 from lakemill_etl.streaming.batch import MessageBatch
+from lakemill_etl.streaming.earlier_rows import rows_with_keys
 from lakemill_etl.streaming.position import blank_ledger, input_name, is_recreated, partitions_of
 from lakemill_etl.streaming.topic import PositionLost, Topic
-from lakemill_etl.tables.parts import PartFile, PartWriter, below, read_part
+from lakemill_etl.streaming.values import MessageReader
+from lakemill_etl.tables.parts import PartFile, PartWriter, below, read_part, write_part
 from lakemill_etl.tables.schemas import SCHEMAS
 from lakemill_etl.tables.store import Tables
 
@@ -49,18 +52,19 @@ def recover_messages(
     for part in [*whole, *ledger.rejects]:
         offsets.take_new(pa.concat_tables(read_part(locate(part.uri), ["input", "position"])))
     blocklist, source = Blocklist.read(tables.home, name), configured(tables.home, name)
-    with (
-        PartWriter(tables.data("raw"), SCHEMAS["raw"], (name,)) as raw,
-        PartWriter(tables.data("rejects"), SCHEMAS["rejects"], (name,)) as rejects,
-    ):
+    with PartWriter(tables.data("raw"), SCHEMAS["raw"], (name,)) as raw:
         for rows in _unlisted_rows(tables, name, {part.uri for part in whole}):
             pairs = zip(rows["doc_id"].to_pylist(), rows["key"].to_pylist(), strict=True)
             raw.write(offsets.take_new(rows.filter(pa.array([not blocklist.blocks(*pair) for pair in pairs]))))
+    found = list(raw.parts)
+    with PartWriter(tables.data("rejects"), SCHEMAS["rejects"], (name,)) as rejects:
         if source and source.kafka and _reads_alike(source, ledger):
-            for accepted, rejected in _read_topic(tables, source, ledger, blocklist):
-                raw.write(offsets.take_new(accepted))
+            for batch, generation in _read_topic(tables, source, ledger, blocklist):
+                batch.complete(partial(rows_with_keys, tables, whole + found))
+                accepted, rejected = batch.tables(name, generation)
+                found += write_part(tables.data("raw"), offsets.take_new(accepted), SCHEMAS["raw"], (name,))
                 rejects.write(offsets.take_new(rejected))
-    counts, inputs = count_rows(tables, [*whole, *raw.parts]), dict(ledger.inputs)
+    counts, inputs = count_rows(tables, whole + found), dict(ledger.inputs)
     for partition, item in ledger.inputs.items():
         now = counts.get(partition, InputProgress())
         if now.accepted < item.accepted:
@@ -71,7 +75,7 @@ def recover_messages(
         if (now.accepted, now.text_bytes) != (item.accepted, item.text_bytes):
             changes = {"accepted": now.accepted, "text_bytes": now.text_bytes, "digest": digest(now.digest)}
             inputs[partition] = item.model_copy(update=changes)
-    return ledger.model_copy(update={"inputs": inputs, "rejects": ledger.rejects + rejects.parts}), raw.parts
+    return ledger.model_copy(update={"inputs": inputs, "rejects": ledger.rejects + rejects.parts}), found
 
 
 def _reads_alike(source: Source, ledger: Ledger) -> bool:
@@ -90,16 +94,17 @@ def _unlisted_rows(tables: Tables, name: str, listed: set[str]) -> Iterator[pa.T
 
 def _read_topic(
     tables: Tables, source: Source, ledger: Ledger, blocklist: Blocklist
-) -> Iterable[tuple[pa.Table, pa.Table]]:
-    """Yield the rows for `raw` and `rejects` of all the messages that the ledger has passed and the broker has."""
+) -> Iterable[tuple[MessageBatch, int]]:
+    """Yield, in batches with their generation, all the messages that the ledger has passed and the broker has."""
     assert source.kafka
     config, known = tables.home.config, partitions_of(ledger)
+    reader = MessageReader(source, ReadOptions.of(source, config.ingest))
     with Topic(source) as topic:
         bounds = topic.bounds()
         if is_recreated(topic, ledger, bounds):
             return
         for number, item in known.items():
-            batch = MessageBatch(source.kafka, ReadOptions.of(source, config.ingest), blocklist)
+            batch = MessageBatch(reader, blocklist)
             offset, progressed = bounds[number].earliest, time.monotonic()
             topic.seek({number: offset})
             while offset < item.offset:
@@ -113,5 +118,5 @@ def _read_topic(
                 elif time.monotonic() - progressed > source.kafka.timeout_seconds:
                     raise topic.failure(TimeoutError())
                 if offset >= item.offset or batch.size >= config.ingest.commit_megabytes * MEGABYTE:
-                    yield batch.tables(source.name, item.generation)
-                    batch = MessageBatch(source.kafka, ReadOptions.of(source, config.ingest), blocklist)
+                    yield batch, item.generation
+                    batch = MessageBatch(reader, blocklist)

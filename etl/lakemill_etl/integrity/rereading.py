@@ -54,7 +54,7 @@ def read_files_again(tables: Tables, name: str, ledger: Ledger) -> None:
     source = configured(tables.home, name)
     if source and not source.kafka and any(not item.version for item in ledger.inputs.values()):
         listing = _listing(tables.home, name, ledger)
-        if listing.files or listing.snapshot_id:  # an empty lake may be one that is not mounted
+        if not listing.is_empty:  # an empty lake may be one that is not mounted
             update = LakeUpdate(tables, source, listing)
             update.read()
             update.commit()
@@ -98,6 +98,8 @@ def _listing(home: Home, name: str, ledger: Ledger) -> Listing:
 
 
 def _readable(home: Home, name: str, ledger: Ledger) -> set[str]:
-    """Name the inputs that the source still has. An Iceberg source has all the rows that count."""
+    """Name the inputs that the source still has. A Delta or Iceberg table has all the rows that count."""
     listing = _listing(home, name, ledger)
-    return set(ledger.inputs) if listing.snapshot_id else {display(decoded(path)) for path in listing.files}
+    in_tables = ("",) if listing.snapshot_id else tuple(display(listing.prefix_of(decoded(t))) for t in listing.tables)
+    files = {display(decoded(path)) for path in listing.files}
+    return files | {name for name in ledger.inputs if name.startswith(in_tables)}

@@ -8,6 +8,7 @@ from lakemill.lineage.erasures import ERASED, read_erasures
 from lakemill.lineage.versions import Versions
 from lakemill.registry.registry import Registry
 from lakemill.storage.home import Home
+from lakemill_etl.lineage.lake_files import skipped_files, with_deleted_files
 from lakemill_etl.lineage.retired import retired_files
 from lakemill_etl.lineage.search import (
     DESCRIBING,
@@ -29,7 +30,9 @@ _SUPERSEDED = ("replaced", "deleted", "tombstone")
 def trace_document(home: Home, name: str) -> DocumentTrace:
     """Trace the document that has `name` as its doc_id, key or origin."""
     found = existing_table(home, "raw")
-    rows = _appearances(found[0], name) if found else []
+    rows = (
+        (with_deleted_files(found[0], _appearances(found[0], name)) or skipped_files(found[0], name)) if found else []
+    )
     if not rows:
         raise UsageError(
             f'{home.config.name} has no document with the id, key or origin "{name}". '

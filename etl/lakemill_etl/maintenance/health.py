@@ -5,6 +5,7 @@ from functools import partial
 from lakemill.config.sources import Source
 from lakemill.providers.etl import HealthCheck
 from lakemill.storage.home import Home
+from lakemill.wording import some_files
 from lakemill_etl.spark.java import find_java
 
 
@@ -34,16 +35,33 @@ def _catalog(home: Home) -> str:
 
 
 def _source(home: Home, source: Source) -> str:
+    from lakemill_etl.ingestion.ledger import Ledger, stored_ledger
+    from lakemill_etl.ingestion.listing import decoded, needed_extras
+    from lakemill_etl.ingestion.omissions import Omissions, kept_though_deleted
     from lakemill_etl.ingestion.sources import list_source
 
     if source.kafka:
+        if source.kafka.schema_registry:
+            from lakemill_etl.streaming.schema_registry import SchemaRegistry
+
+            SchemaRegistry(source).check()
         return f'topic "{source.kafka.topic}", {_lag(home, source):,} messages to read'
     listing = list_source(home, source)
     if source.iceberg:
         return f"table {source.iceberg.table}, snapshot {listing.snapshot_id}"
     megabytes = sum(size for size, _ in listing.files.values()) / 1e6
-    skipped = f", {len(listing.skipped):,} skipped" if listing.skipped else ""
-    return f"{len(listing.files):,} files, {megabytes:,.1f} MB{skipped}"
+    facts = [f"{len(listing.files):,} files, {megabytes:,.1f} MB"] if listing.files or not listing.tables else []
+    facts += [f"Delta table {decoded(uri)} at version {n}" for uri, n in listing.tables.items() if n is not None]
+    ledger = stored_ledger(home, source.name)
+    ledger = ledger if ledger.place == source.path else Ledger()
+    omitted = Omissions.of(
+        listing, ledger.model_copy(update={"vanished": kept_though_deleted(source, listing, ledger)})
+    )
+    if omitted.skipped:
+        facts.append(f"skipped: {some_files(omitted.skipped_files, omitted.skipped)}")
+    if omitted.vanished_files:
+        facts.append(f"deleted, with {omitted.vanished_rows:,} rows that stay: {some_files(omitted.vanished_files)}")
+    return ". ".join(["; ".join(facts), *needed_extras(source, listing)])
 
 
 def _lag(home: Home, source: Source) -> int:

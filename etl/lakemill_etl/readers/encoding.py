@@ -13,7 +13,6 @@ from w3lib.encoding import resolve_encoding
 from lakemill_etl.readers.compression import BUFFER_BYTES, Stored, decompressed
 from lakemill_etl.readers.rows import ReadOptions
 
-GUESSED = "Read %s in a guessed encoding, for want of valid UTF-8. If accented letters are wrong, set %s."
 _BAD_BYTE = "\udcff"  # becomes 0xFF, which is never valid UTF-8, so the damage stays within its row
 codecs.register_error("lakemill-mark", lambda error: (_BAD_BYTE, cast(UnicodeDecodeError, error).end))
 

@@ -7,8 +7,10 @@ from lakemill.errors import UsageError
 from lakemill.providers.etl import PreviewedDocument, PreviewedReject
 from lakemill.storage import Location
 from lakemill_etl.ingestion.outcome import Tally
+from lakemill_etl.ingestion.table_folders import TableFormat, table_at
 from lakemill_etl.readers import metadata, read_file
 from lakemill_etl.readers.fields import listed
+from lakemill_etl.readers.folder_columns import with_folder_columns
 from lakemill_etl.readers.formats import format_of
 from lakemill_etl.readers.globs import matches_any
 from lakemill_etl.readers.remarks import warn_of_guesses
@@ -33,13 +35,12 @@ _SKIPPED_SHOWN = 10
 
 
 def preview(file: Location, options: ReadOptions) -> Iterator[PreviewedDocument | PreviewedReject]:
-    """Yield a file's rows. The first are held back, since a fault further on may reject the file whole."""
-    if format_of(file.name, options.format) is None and not matches_any(options.include, file.name):
-        raise UsageError(f"Ingestion would skip {file}: its name tells no known format. If it is text, give --format.")
-    name, tally, size = display(file.name), Tally(), 0
+    """Yield the rows of a file or a Delta table. The first are held back, as a later fault may reject a file whole."""
+    name, rows = _opened(file, options)
+    tally, size = Tally(), 0
     held: list[ParsedDocument | Reject] = []
     try:
-        for row in _rows(file, options, tally):
+        for row in _counted(rows, tally):
             held.append(row)
             size += len(row.utf8 if isinstance(row, ParsedDocument) else row.detail) + 200
             if size > _HELD_BACK_BYTES:
@@ -52,7 +53,7 @@ def preview(file: Location, options: ReadOptions) -> Iterator[PreviewedDocument 
             log.warning("Ingestion would take none of the rows above: the file is rejected whole.")
         held = [bad.row]
     except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}. Name one file.") from None
+        raise UsageError(f"Cannot read {error.filename or file}: {error.strerror}. Name one file.") from None
     if size <= _HELD_BACK_BYTES:
         _require_fields(file, held, tally, options)
     if tally.not_matching:
@@ -62,8 +63,21 @@ def preview(file: Location, options: ReadOptions) -> Iterator[PreviewedDocument 
     yield from (_shown(row, name) for row in held)
 
 
-def _rows(file: Location, options: ReadOptions, tally: Tally) -> Iterator[ParsedDocument | Reject]:
-    for row in _with_remarks_logged(file, options):
+def _opened(file: Location, options: ReadOptions) -> tuple[str | None, Iterator[ParsedRow]]:
+    """Return a file's name and its rows. A table has no name, as each of its rows names its own file."""
+    if (table := table_at(file)) == TableFormat.delta:
+        from lakemill_etl.ingestion.delta_tables import DeltaSnapshot  # pyarrow is slow to import
+
+        return None, DeltaSnapshot(file).rows(options)
+    if table in (TableFormat.hudi, TableFormat.iceberg):
+        raise UsageError(f"{file} is an Apache {table.name.title()} table, which ingestion would refuse as a path.")
+    if format_of(file.name, options.format) is None and not matches_any(options.include, file.name):
+        raise UsageError(f"Ingestion would skip {file}: its name tells no known format. If it is text, give --format.")
+    return display(file.name), _with_remarks_logged(file, with_folder_columns(options, file.uri))
+
+
+def _counted(rows: Iterator[ParsedRow], tally: Tally) -> Iterator[ParsedDocument | Reject]:
+    for row in rows:
         if not isinstance(row, Reject):
             tally.note_columns(row.lacking)
         if isinstance(row, NotMatching):
@@ -97,7 +111,9 @@ def _require_fields(file: Location, rows: list[ParsedDocument | Reject], tally: 
             log.warning("%s", problem)
 
 
-def _shown(row: ParsedDocument | Reject, name: str) -> PreviewedDocument | PreviewedReject:
+def _shown(row: ParsedDocument | Reject, name: str | None) -> PreviewedDocument | PreviewedReject:
+    if name is None:
+        name, row = row.member or "", row._replace(member=None)
     place = origin(name, row.position, row.member)
     if isinstance(row, Reject):
         return {"origin": place, "reason": row.reason, "detail": row.detail}

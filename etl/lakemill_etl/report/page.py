@@ -15,6 +15,7 @@ from lakemill.storage.outcome import Outcome
 from lakemill_etl.curation import rules
 from lakemill_etl.curation.excerpts import excerpts
 from lakemill_etl.curation.result import CurationResult
+from lakemill_etl.ingestion.result import LakeIngested
 from lakemill_etl.report import figures
 from lakemill_etl.tables.store import Tables
 
@@ -57,6 +58,7 @@ def render(home: Home, outcomes: Mapping[str, Outcome]) -> str:
         findings=findings,
         funnel=figures.funnel(curated.input, rejected.total(), Counter(curated.dropped)),
         rejected=rejected.most_common(),
+        lake=outcomes[LakeIngested.stage].read(LakeIngested) if LakeIngested.stage in outcomes else None,
         texts=excerpts(tables, examples + [cluster.kept for cluster in findings.clusters], _EXCERPT_CHARACTERS),
         withheld=rules.ON_REQUEST,
         documents=documents,

@@ -1,4 +1,4 @@
-"""The `ingest_lake` stage: new and changed files, and Iceberg tables, into `raw` and `rejects`."""
+"""The `ingest_lake` stage: new and changed files, and Delta and Iceberg tables, into `raw` and `rejects`."""
 
 import logging
 
@@ -7,9 +7,11 @@ from lakemill.errors import LakemillError
 from lakemill.pipeline.stage import Stage, StageContext
 from lakemill.storage.home import Home
 from lakemill.storage.outcome import Outcome
+from lakemill.wording import some_files
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.lake import LakeUpdate
-from lakemill_etl.ingestion.listing import Listing
+from lakemill_etl.ingestion.listing import Listing, needed_extras
+from lakemill_etl.ingestion.omissions import Omissions
 from lakemill_etl.ingestion.ordering import ListingOrder
 from lakemill_etl.ingestion.outcome import Tally, report_rejects
 from lakemill_etl.ingestion.result import LakeIngested, conclude
@@ -20,7 +22,7 @@ from lakemill_etl.tables.store import Tables, existing_table
 
 log = logging.getLogger(__name__)
 
-_SKIPPED_NAMED = 100
+_FILES_NAMED = 100
 
 Listings = dict[str, Listing]  # by source
 
@@ -62,20 +64,28 @@ class IngestLake(Stage[Listings]):
                 update.abandon()
             raise
         changed = any(update.files_read or update.files_removed for update in updates)
-        skipped = [name for listing in listings.values() for name in listing.skipped]
-        if skipped and changed:
-            log.info("Skipped %d files of no known format, such as %s.", len(skipped), ", ".join(skipped[:3]))
         raw = tables.load("raw")
+        stored = {name: ledgers.read_ledger(tables, raw, name) for name in listings}
+        omitted = [Omissions.of(listings[name], ledger) for name, ledger in stored.items()]
+        warnings = [text for each in updates for text in needed_extras(each.source, listings[each.source.name])]
         result = LakeIngested(
             read=total.read,
             accepted=total.accepted,
             rejected=total.rejected,
+            not_matching=total.not_matching,
             reasons=total.reasons,
-            sources={name: ledgers.landed(raw, ledgers.read_ledger(tables, raw, name)) for name in listings},
+            sources={name: ledgers.landed(raw, ledger) for name, ledger in stored.items()},
+            warnings=warnings + [warning for update in updates for warning in update.warnings],
             files=sum(update.files_read for update in updates),
-            skipped=len(skipped),
-            skipped_files=skipped[:_SKIPPED_NAMED],
+            skipped=sum(each.skipped for each in omitted),
+            skipped_files=[name for each in omitted for name in each.skipped_files][:_FILES_NAMED],
+            vanished=sum(len(each.vanished_files) for each in omitted),
+            vanished_files=[name for each in omitted for name in each.vanished_files][:_FILES_NAMED],
+            vanished_rows=sum(each.vanished_rows for each in omitted),
+            delta_versions={table: number for ledger in stored.values() for table, number in ledger.tables.items()},
         )
+        if result.skipped and changed:
+            log.info("Skipped %s.", some_files(result.skipped_files, result.skipped))
         return conclude(context.home, result, changed=changed)
 
 

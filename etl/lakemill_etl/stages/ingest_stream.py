@@ -8,6 +8,7 @@ from lakemill.storage.outcome import Outcome
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.outcome import Tally, report_rejects
 from lakemill_etl.ingestion.result import Landed, StreamIngested, conclude
+from lakemill_etl.readers.rows import ReadOptions
 from lakemill_etl.tables.store import Tables
 
 EndOffsets = dict[str, dict[int, int]]  # by source, then partition
@@ -22,6 +23,7 @@ class IngestStream(Stage[EndOffsets]):
         for source in _sources(home):
             from lakemill_etl.streaming.topic import Topic  # kafka-python is slow to import
 
+            ReadOptions.of(source, home.config.ingest)  # refuses a `where` that is no condition
             with Topic(source) as topic:
                 ends[source.name] = {number: bounds.end for number, bounds in topic.bounds().items()}
         return ends
@@ -38,13 +40,17 @@ class IngestStream(Stage[EndOffsets]):
             report_rejects(source, ingester.tally)
             total.add(ingester.tally)
             changed |= ingester.changed
-            warnings += filter(None, [ingester.warning])
+            warnings += ingester.warnings
             landed[source.name] = _landed(tables, source)
         result = StreamIngested(
-            read=total.read, accepted=total.accepted, rejected=total.rejected, reasons=total.reasons, sources=landed
+            read=total.read,
+            accepted=total.accepted,
+            rejected=total.rejected,
+            not_matching=total.not_matching,
+            reasons=total.reasons,
+            sources=landed,
         )
-        outcome = conclude(context.home, result.model_copy(update={"warnings": warnings}), changed=changed)
-        return outcome.model_copy(update={"summary": ". ".join([outcome.summary, *warnings])})
+        return conclude(context.home, result.model_copy(update={"warnings": warnings}), changed=changed)
 
 
 def _landed(tables: Tables, source: Source) -> Landed:

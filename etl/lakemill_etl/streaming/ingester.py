@@ -4,13 +4,15 @@ import gc
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Self
+
+import pyarrow as pa
 
 from lakemill.config.sources import Source
 from lakemill.errors import LakemillError, UsageError
@@ -19,12 +21,15 @@ from lakemill.storage import fencing
 from lakemill.storage.fencing import LeaseLost
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.ledger import Ledger
-from lakemill_etl.ingestion.outcome import Tally, check_field, check_share
+from lakemill_etl.ingestion.outcome import Tally, check_columns, check_field, check_share
 from lakemill_etl.readers.rows import MEGABYTE, ReadOptions
 from lakemill_etl.streaming.batch import MessageBatch
+from lakemill_etl.streaming.earlier_rows import rows_with_keys
 from lakemill_etl.streaming.landing import land
 from lakemill_etl.streaming.position import find_start, input_name, partitions_of
 from lakemill_etl.streaming.topic import PositionLost, Topic
+from lakemill_etl.streaming.values import MessageReader
+from lakemill_etl.tables.parts import below
 from lakemill_etl.tables.store import Tables
 
 log = logging.getLogger(__name__)
@@ -37,7 +42,7 @@ class Ingester:
     def __init__(self, tables: Tables, source: Source) -> None:
         assert source.kafka
         self._tables, self._config, self._source, self._kafka = tables, tables.home.config, source, source.kafka
-        self._options = ReadOptions.of(source, self._config.ingest)
+        self._reader = MessageReader(source, ReadOptions.of(source, self._config.ingest))
         self._resources = ExitStack()
         self._landing: tuple[MessageBatch, Future[tuple[str | None, Ledger] | None]] | None = None
         self._group: Topic | None = None
@@ -47,7 +52,9 @@ class Ingester:
         self._on_commit: Callable[[Tally], None] = lambda tally: None
         self.tally = Tally()  # of the rows that this ingester committed
         self.changed = False
-        self.warning: str | None = None  # that deletes may have been missed
+        self.warnings: list[str] = []
+        self._may_miss_deletes = False
+        self._columns_checked: set[str] = set()
 
     def __enter__(self) -> Self:
         self._topic = self._resources.enter_context(Topic(self._source))
@@ -69,7 +76,7 @@ class Ingester:
                 self._commit()
                 raise self._topic.failure(TimeoutError())
             tallies = [self.tally, self._batch.tally, *([self._landing[0].tally] if self._landing else [])]
-            report(sum(tally.accepted + tally.rejected for tally in tallies))
+            report(sum(tally.read for tally in tallies))
         self._mirror(self._start.ledger)
 
     def follow(self, stop: threading.Event, committed: Callable[[Tally], None]) -> None:
@@ -95,9 +102,9 @@ class Ingester:
         """Drop what is uncommitted, and go on from what the table says."""
         self._read_progress()
         self._start = find_start(self._config, self._source, self._topic, self._stored)
-        if self._start.warning and not self.warning:
-            self.warning = self._start.warning
-            log.warning("%s", self.warning)
+        if self._start.warning and not self._may_miss_deletes:
+            self._may_miss_deletes = True
+            self._warn(self._start.warning)
         if self._settled and self._start.keep_below is not None:
             raise UsageError(f'Another process now reads source "{self._source.name}" with other settings. Restart.')
         self._settled = self._pointer is not None and self._start.keep_below is None
@@ -106,7 +113,7 @@ class Ingester:
             number: _NO_END if self._ends is None else min(self._ends.get(number, 0), end)
             for number, (_, end) in self._start.bounds.items()
         }
-        self._batch = MessageBatch(self._kafka, self._options, self._blocklist)
+        self._batch = MessageBatch(self._reader, self._blocklist)
         self._topic.seek({number: offset for number, offset in self._offsets.items() if offset < self._stops[number]})
         self._progressed = time.monotonic()
 
@@ -169,11 +176,12 @@ class Ingester:
         offsets = {input_name(start.ledger, number): offset for number, offset in self._offsets.items()}
         if start.ledger == self._stored and all(start.ledger.inputs[name].offset == offsets[name] for name in offsets):
             return True
-        self._check(batch.tally)
+        batch.complete(self._stored_rows)
+        self._check(batch)
         # In another thread, since compressing takes about as long as reading the next batch.
         commit = partial(land, self._tables, self._source.name, self._pointer, start, batch, offsets)
         landing = self._lander.submit(copy_context().run, commit)  # the context holds the stage's lease
-        self._landing, self._batch = (batch, landing), MessageBatch(self._kafka, self._options, self._blocklist)
+        self._landing, self._batch = (batch, landing), MessageBatch(self._reader, self._blocklist)
         return self._await_landing() if wait else True
 
     def _await_landing(self) -> bool:
@@ -192,9 +200,29 @@ class Ingester:
         self._on_commit(batch.tally)
         return True
 
-    def _check(self, tally: Tally) -> None:
-        has_documents = bool(tally.accepted or (self._start.keep_below is None and self._start.ledger.accepted))
+    def _stored_rows(self, keys: Collection[str]) -> list[pa.Table]:
+        while True:
+            with suppress(LeaseLost), ledgers.writers_lease(self._tables):  # so that no merge deletes a file meanwhile
+                parts = self._tables.parts(self._tables.load("raw"))
+                own = [part for part in parts if part.partition[0] == self._source.name]
+                found, ends = list(rows_with_keys(self._tables, own, keys)), self._start.keep_below
+                return found if ends is None else [below(rows, ends) for rows in found]
+            fencing.check()
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+            log.warning("%s", warning)
+
+    def _check(self, batch: MessageBatch) -> None:
+        for warning in self._reader.warnings:
+            self._warn(warning)
+        tally, inputs = batch.tally, self._start.ledger.inputs.values() if self._start.keep_below is None else ()
+        has_documents = batch.has_documents or any(item.text_bytes for item in inputs)
         check_field(self._config, self._source, tally, ever_found=has_documents)
+        found = self._columns_checked.union(*(item.columns for item in inputs))
+        self.warnings += check_columns(self._config, self._source, tally, ever_found=found)
+        self._columns_checked |= tally.lacking or set()  # so that each is warned of once
         if self._ends is not None or not has_documents:  # a burst of bad messages must not stop a running stream
             whole = Tally()
             whole.add(self.tally)
@@ -202,7 +230,7 @@ class Ingester:
             check_share(self._config, self._source, whole, has_documents=has_documents)
 
     def _mirror(self, ledger: Ledger) -> None:
-        group = self._kafka.group or f"lakemill.{self._config.name}.{self._source.name}"
+        group = self._kafka.consumer_group(self._config.name, self._source.name)
         try:
             self._group = self._group or self._resources.enter_context(Topic(self._source, group))
             self._group.mirror({number: item.offset for number, item in partitions_of(ledger).items()})

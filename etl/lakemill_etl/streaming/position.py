@@ -47,7 +47,15 @@ def message_digest(message: ConsumerRecord) -> str:
 
 def blank_ledger(source: Source) -> Ledger:
     assert source.kafka
-    reading = digest([source.kafka.value, source.text_field, source.id_field])[:12]
+    kafka, fields = source.kafka, source.text_field
+    newer = {  # these count only when they are set, so that the first release's ledgers still match
+        "metadata": source.metadata,
+        "where": source.where and [source.where, kafka.keyed],
+        "envelope": kafka.envelope == "debezium",
+        "schema_registry": kafka.schema_registry is not None,
+    }
+    settings = [kafka.value, fields[0] if len(fields) == 1 else fields, source.id_field]
+    reading = digest(settings + [[name, value] for name, value in newer.items() if value])[:12]
     return Ledger(kind="kafka", place=source.kafka.topic, reading=reading)
 
 

@@ -31,7 +31,7 @@ def stream(home: Home) -> RowCounts:
         for tally in pool.map(partial(_follow, tables, stop), sources):
             total.add(tally)
     log.info("Stopped after committing %s rows and %s rejects.", f"{total.accepted:,}", f"{total.rejected:,}")
-    return RowCounts(read=total.read, accepted=total.accepted, rejected=total.rejected)
+    return RowCounts(read=total.read, accepted=total.accepted, rejected=total.rejected, not_matching=total.not_matching)
 
 
 def _follow(tables: Tables, stop: threading.Event, source: Source) -> Tally:

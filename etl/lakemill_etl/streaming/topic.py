@@ -12,13 +12,14 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition
 from kafka.admin import ConfigResource, ConfigResourceType
-from kafka.consumer.fetcher import ConsumerRecord
+from kafka.consumer.fetcher import ConsumerRecord, Fetcher
 from kafka.errors import KafkaConfigurationError, LogTruncationError, OffsetOutOfRangeError
 from kafka.structs import OffsetAndMetadata
 
 from lakemill import secrets
 from lakemill.config.sources import Source
 from lakemill.errors import LakemillError, UsageError
+from lakemill_etl.streaming.oauth import ClientCredentials
 
 T = TypeVar("T")
 
@@ -33,8 +34,17 @@ DEFAULTS = {
     "metrics_enabled": False,
 }
 _OURS = {"group_id": None, "enable_auto_commit": False, "auto_offset_reset": "none"}
+_SASL_OVER_TLS = {"security_protocol": "SASL_SSL"}
 _POLL_MILLISECONDS = 200
 _SETTINGS_SECONDS = 5.0  # they only word a warning
+
+
+def _contains_abort_marker(_: Any, batch: Any) -> bool:
+    return bool(batch.is_control_batch and (marker := next(batch, None)) and marker.abort)
+
+
+# Compaction leaves control batches with no record in them. kafka-python 3.0.13 fails on one at every retry.
+Fetcher.PartitionRecords._contains_abort_marker = _contains_abort_marker
 
 
 class Bounds(NamedTuple):
@@ -51,6 +61,7 @@ class Topic:
         assert source.kafka
         self._source, self._kafka, self.name = source.name, source.kafka, source.kafka.topic
         logging.getLogger("kafka").setLevel(logging.CRITICAL)  # it logs each retry; failures are raised as well
+        self._tokens = ClientCredentials(source) if source.kafka.oauth else None
         options = self._options() | {"group_id": group}
         self._settings: dict[str, str] | None = None
         self._consumer = self._call(lambda: KafkaConsumer(**options))
@@ -163,6 +174,13 @@ class Topic:
     def _options(self) -> dict[str, Any]:
         client = dict(self._kafka.client)
         reserved = {*_OURS, "bootstrap_servers", "key_deserializer", "value_deserializer"}
+        if "sasl_oauth_token_provider" in client or (
+            client.get("sasl_mechanism") == "OAUTHBEARER" and not self._tokens
+        ):
+            raise UsageError(
+                f'Source "{self._source}" needs tokens for OAUTHBEARER. In place of sasl_oauth_token_provider, give '
+                "kafka.oauth a token_url, a client_id and a client_secret. For Amazon MSK's IAM, set kafka.msk_cluster."
+            )
         for name in client:
             if name in reserved or name not in KafkaConsumer.DEFAULT_CONFIG:
                 near = get_close_matches(name.replace(".", "_"), KafkaConsumer.DEFAULT_CONFIG.keys() - reserved, 1)
@@ -172,6 +190,10 @@ class Topic:
         if version := client.get("api_version"):  # YAML has no tuples
             client["api_version"] = tuple(int(number) for number in re.findall(r"\d+", str(version)))
         ours = {"bootstrap_servers": self._servers, "bootstrap_timeout_ms": int(self._kafka.timeout_seconds * 900)}
+        if self._tokens:
+            ours |= _SASL_OVER_TLS | {"sasl_mechanism": "OAUTHBEARER", "sasl_oauth_token_provider": self._tokens}
+        elif self._kafka.uses_msk_iam:
+            ours |= _SASL_OVER_TLS | {"sasl_mechanism": "AWS_MSK_IAM"}
         return DEFAULTS | ours | client | _OURS
 
     def _call(self, action: Callable[[], T], seconds: float | None = None) -> T:

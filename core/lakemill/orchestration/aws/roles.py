@@ -18,11 +18,12 @@ def roles(config: Config, job_definitions: list[str], secret_parameters: dict[st
     model = [config.model.from_]
     indexed = [source.indexed for source in config.sources]
     lakes = [source.path for source in config.sources]
-    others = [config.tokenizer.from_, *config.curate.decontaminate]
+    others = [config.tokenizer.from_, *config.curate.decontaminate, *config.evaluate.places().values()]
     nodes = _allow_storage(
         config, f"{config.home}/pipelines/{config.name}/stages/train", [config.home, *model, *indexed]
     )
     jobs = _allow_storage(config, config.home, [*lakes, *indexed, *model, *others]) + _allow_catalogs(config)
+    jobs += _allow_topics(config)
     return {
         "JobRole": _role(
             _ECS_TASKS, jobs + (_allow_launching_nodes(config) if config.train.launcher == "batch" else [])
@@ -98,6 +99,29 @@ def _allow_catalogs(config: Config) -> list[Statement]:
         if source.iceberg and (source.iceberg.catalog or config.catalog).type == "glue":
             database, _, name = source.iceberg.table.lower().replace("${", "${!").rpartition(".")
             statements.append(_allow("glue:GetTable", table(database, name)))
+    return statements
+
+
+def _allow_topics(config: Config) -> list[Statement]:
+    """Allow reading the topics that are behind MSK's IAM. Without `msk_cluster`, in any cluster of the account."""
+
+    def resource(cluster: str | None, kind: str, name: str = "") -> Any:
+        if cluster:
+            return cluster.replace(":cluster/", f":{kind}/") + name
+        return _arn(f"kafka:{_REGION_AND_ACCOUNT}:{kind}/*/*{name.replace('${', '${!')}")
+
+    reading = "kafka-cluster:DescribeTopic kafka-cluster:DescribeTopicDynamicConfiguration kafka-cluster:ReadData"
+    statements = []
+    for source in config.sources:
+        if (kafka := source.kafka) and kafka.uses_msk_iam:
+            cluster, group = kafka.msk_cluster, kafka.consumer_group(config.name, source.name)
+            statements += [
+                _allow("kafka-cluster:Connect", [resource(cluster, "cluster")]),
+                _allow(reading, [resource(cluster, "topic", f"/{kafka.topic}")]),
+                _allow(
+                    "kafka-cluster:DescribeGroup kafka-cluster:AlterGroup", [resource(cluster, "group", f"/{group}")]
+                ),
+            ]
     return statements
 
 
