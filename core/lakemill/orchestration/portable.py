@@ -119,6 +119,8 @@ def _problems(config: Config) -> list[str]:
             servers = source.kafka.bootstrap_servers
             joined = servers if isinstance(servers, str) else ",".join(servers)
             addresses[f"sources[{number}].kafka.bootstrap_servers"] = joined
+            addresses[f"sources[{number}].kafka.schema_registry"] = source.kafka.schema_registry
+            addresses[f"sources[{number}].kafka.oauth.token_url"] = source.kafka.oauth and source.kafka.oauth.token_url
     for key, catalog in catalogs.items():
         addresses[f"{key}.uri"] = catalog.uri
         if catalog.type == "sqlite":

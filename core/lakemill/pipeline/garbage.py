@@ -72,11 +72,11 @@ def collect(home: Home, dry_run: bool, *, in_a_run: bool = False) -> Freed:
             if kind := kinds.get(name):
                 freed.add(kind, sweeper.sweep(stage, StoredResults(home, name)))
         collection.tidy_tables(needed)
-        for version, record in models:
-            if record and version.number not in freed.kept_versions:  # its record keeps the figures
-                freed.add("training", delete_listed(home.scores / record.model_id, dry_run))
+        older = [pair for pair in models if pair[0].number not in freed.kept_versions]
+        scores = [home.scores / record.model_id for _, record in older if record]  # the record keeps the figures
+        freed.add("training", sum(delete_listed(folder, dry_run) for folder in scores))
     if not dry_run:
-        _untag_checkpoints(registry, (pair for pair in models if pair[0].number not in freed.kept_versions))
+        _untag_checkpoints(registry, older)
     return freed
 
 

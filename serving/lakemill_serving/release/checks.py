@@ -57,7 +57,7 @@ def beats_guessing(b: TextScores, vocabulary: int, gate: Gate) -> Check:
 def keeps_task(name: str, metric: str, a: TaskScores, b: TaskScores, against: str, gate: Gate, tests: int = 1) -> Check:
     """Pass unless B's score has fallen by more than the limit, and by more than chance explains.
 
-    The chance of a false alarm is shared among the verdict's `tests`, or every added task would refuse more good models.
+    The chance of a false alarm is shared among the verdict's `tests`, or each added task would refuse more good ones.
     """
     before, after, sign = np.array(a.values), np.array(b.values), 1 if b.higher_is_better else -1
     low, high = paired_interval(after - before, (1 - gate.confidence) / tests)

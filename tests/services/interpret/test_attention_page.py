@@ -1,22 +1,15 @@
 """The one page that has a script, in a real browser."""
 
-import shutil
-
-from playwright.sync_api import sync_playwright
-
 from lakemill_serving import interpret
+from support.browser import chromium
 from support.inspection import tiny_model
-
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 def test_choosing_a_head_and_pointing_at_a_cell_shows_its_weight(tmp_path):
     result = interpret.attention(tiny_model("llama"), "When <b>Mary</b> gave")
     (tmp_path / "page.html").write_text(result.to_html(), encoding="utf-8")
-    chromium = shutil.which("chromium")
-    assert chromium, "install chromium"
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=FLAGS).new_page()
+    with chromium() as browser:
+        page = browser.new_page()
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
         page.goto((tmp_path / "page.html").as_uri())

@@ -1,10 +1,9 @@
 """The page in Chromium, against the real server and registry."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from support.browser import chromium
 from support.serving import (
     KEY,
     TOKEN,
@@ -19,7 +18,6 @@ from support.serving import (
     tiny_model,
 )
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 MARKUP = '<img src=x onerror="window.ran=1"></span><script>window.ran=1</script> &amp; 😀'
 
 
@@ -41,10 +39,8 @@ def client(registry):
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "these tests need chromium on PATH"
     expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=QUIET) as browser:
+    with chromium() as browser:
         yield browser
 
 

@@ -8,10 +8,15 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from lakemill.config.operations import S3
+from lakemill.errors import UsageError
 from lakemill.storage import locate
 from lakemill.storage.artifacts import Trained
+from lakemill.storage.home import Home
+from lakemill_etl.stages.fit_tokenizer import FitTokenizer
+from lakemill_serving.loading import load_model
 from support import training_stage
 from support.processes import free_port, server
+from support.serving import configure, save, tiny_model
 from support.training_stage import stage
 
 
@@ -56,3 +61,20 @@ def test_a_run_in_s3_falls_back_from_a_damaged_checkpoint_and_ends_the_same_on_a
     assert second.resumed_from == 4 and second.loss == pytest.approx(first.loss, abs=1e-4)
     assert set(second.epochs) == {"docs", "old"} and second.held_out_files[0].startswith("s3://")
     assert AutoModelForCausalLM.from_pretrained(at(second.export).fetch()).num_parameters() == second.parameters
+
+
+def test_a_pretrained_model_and_a_tokenizer_are_taken_from_s3_as_from_a_disk(tmp_path, endpoint):
+    with locate("s3://lake/models/base", S3(endpoint_url=endpoint)).writing() as folder:
+        save(tiny_model(), folder)
+
+    def home(**sections):
+        return Home(configure(tmp_path / "home", s3={"endpoint_url": endpoint}, **sections))
+
+    on_disk = home(model={"from": save(tiny_model(), tmp_path / "base")})
+    in_s3 = home(model={"from": "s3://lake/models/base/"})
+    assert stage.pin(in_s3).origin_id == stage.pin(on_disk).origin_id
+    tokenizers = [home(tokenizer={"from": f"s3://lake/models/base{rest}"}) for rest in ("", "/tokenizer.json")]
+    assert {FitTokenizer().pin(each) for each in (in_s3, *tokenizers)} == {FitTokenizer().pin(on_disk)}
+    assert load_model("base", in_s3.config).model.lm_head.weight.equal(tiny_model().lm_head.weight)
+    with pytest.raises(UsageError, match=r"s3://lake/models/absent/tokenizer\.json does not exist"):
+        FitTokenizer().pin(home(tokenizer={"from": "s3://lake/models/absent"}))

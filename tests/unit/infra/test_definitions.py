@@ -116,6 +116,35 @@ def test_the_template_fills_in_every_placeholder_and_sends_only_gpu_work_to_gpus
     assert on_gpus("train.device=cpu") == set()
 
 
+LARGE = ("model={layers: 60, hidden: 6656, heads: 52}", "parallel={tensor: 4, pipeline: 4, data: 2, zero: 1}")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "on_aws", "on_kubernetes"),
+    [
+        ((), 1, 0),  # a pod that waits for training holds no GPU for a model that its CPUs can score
+        ((*LARGE, "cluster.nodes=4"), 4, 4),
+        (("model={from: org/large}", "parallel={data: 16, zero: 3}"), 2, 2),
+        (("evaluate.gpus=3",), 3, 3),
+        ((*LARGE, "cluster.nodes=4", "evaluate.gpus=0"), 0, 0),
+    ],
+)
+def test_scoring_gets_the_gpus_that_the_model_needs(overrides, on_aws, on_kubernetes):
+    job = build("aws", *overrides).template["Resources"]["AcceleratorJob"]["Properties"]["ContainerProperties"]
+    assert {each["Type"]: int(each["Value"]) for each in job["ResourceRequirements"]}.get("GPU", 0) == on_aws
+    pod = build("kubernetes", *overrides).pipeline[-1]["spec"]["jobTemplate"]["spec"]["template"]["spec"]
+    assert int(pod["containers"][0]["resources"]["limits"].get("nvidia.com/gpu", 0)) == on_kubernetes
+    assert ("tolerations" in pod) == bool(on_kubernetes)
+
+
+def test_reference_text_and_task_files_must_be_where_jobs_can_read_them():
+    suites = "evaluate={reference: [s3://general/text], tasks: [piqa, {name: ours, path: s3://quiz/ours.jsonl}]}"
+    role = json.dumps(build("aws", suites).template["Resources"]["JobRole"])
+    assert "general/text" in role and "quiz/ours.jsonl" in role
+    with pytest.raises(UsageError, match=r"(?s)evaluate.reference\[0\] is .*evaluate.tasks\[0\] is "):
+        build("aws", "evaluate={reference: [general/], tasks: [{name: ours, path: ours.jsonl}]}")
+
+
 def test_roles_name_their_actions_and_resources_and_nothing_is_public():
     resources = build("aws", "sources.0.path=s3://lake/text/*.jsonl").template["Resources"]
     policies = {name: each["Properties"].get("Policies", []) for name, each in resources.items() if "Role" in name}
