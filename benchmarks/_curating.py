@@ -18,6 +18,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 GPT2 = "openai-community/gpt2"
 PEER = Path(__file__).resolve().parents[1] / ".tools" / "datatrove"
 PEER_PACKAGES = ["datatrove==0.10.1", "spacy", "xxhash<4", "tokenizers<1", "orjson", "regex", "nltk"]
+PEER_PACKAGES += ["trafilatura", "lxml_html_clean", "warcio", "faust-cchardet", "python-magic"]  # for WARC files
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
@@ -86,10 +87,11 @@ def json_of(command: list, **environment: str):
 
 
 def datatrove(*arguments: object):
-    if not (PEER / ".ready").exists():
+    ready = PEER / ".ready"
+    if not ready.exists() or ready.read_text().split() != PEER_PACKAGES:
         subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
         subprocess.run([PEER / "bin" / "pip", "install", "--quiet", *PEER_PACKAGES], check=True)
-        (PEER / ".ready").touch()
+        ready.write_text(" ".join(PEER_PACKAGES))
     return json_of([PEER / "bin" / "python", Path(__file__).with_name("_datatrove_peer.py"), *map(str, arguments)])
 
 

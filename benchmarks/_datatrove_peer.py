@@ -9,8 +9,9 @@ from pathlib import Path
 
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline import dedup
+from datatrove.pipeline.extractors import Trafilatura
 from datatrove.pipeline.filters import GopherQualityFilter, GopherRepetitionFilter
-from datatrove.pipeline.readers import JsonlReader
+from datatrove.pipeline.readers import JsonlReader, WarcReader
 from datatrove.pipeline.tokens import MegatronDocumentTokenizer
 from datatrove.pipeline.writers import JsonlWriter
 from datatrove.utils.word_tokenizers import WordTokenizer
@@ -39,6 +40,8 @@ def filters(mode):
 
 def stages(mode, lake, out, tokenizer):
     """Each as its steps and its number of tasks."""
+    if mode == "warc":
+        return [([WarcReader(lake), Trafilatura(), JsonlWriter(f"{out}/text", compression=None)], CORES)]
     tokenize = MegatronDocumentTokenizer(f"{out}/tokens", tokenizer_name_or_path=tokenizer)
     if mode == "tokenize":
         return [([JsonlReader(lake), tokenize], CORES)]

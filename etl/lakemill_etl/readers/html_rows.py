@@ -13,10 +13,10 @@ from lakemill_etl.readers.encoding import decoded
 from lakemill_etl.readers.fields import from_text
 from lakemill_etl.readers.inputs import InputFile
 from lakemill_etl.readers.rows import WHOLE_FILE, ParsedRow, ReadOptions, Reject, too_deep, undecodable
-from lakemill_etl.readers.text_rows import whole, with_line_feeds
+from lakemill_etl.readers.text_rows import whole
 
 # Elements that nest and must be closed. The parser's time grows with the square of their depth.
-_NESTING_TAG = re.compile(r"<(/?)(?:div|section|article|span|blockquote|table|ul|ol|dl)[\s>]", re.I)
+_NESTING_TAG = re.compile(r"<(/?)(?:div|section|article|span|blockquote|table|ul|ol|dl)[\s>]", re.I | re.A)
 
 
 def read(file: InputFile) -> Iterator[ParsedRow]:
@@ -42,7 +42,7 @@ def page_of(data: bytes, served_as: str | None, file: InputFile) -> str | None:
 def from_page(position: int, page: str, columns: Mapping[str, Any], options: ReadOptions) -> ParsedRow:
     if page.count("<") > options.max_nesting and _depth(page) > options.max_nesting:
         return too_deep(position, options)
-    tree = HTMLTree.parse(with_line_feeds(page))
+    tree = HTMLTree.parse(page)
 
     def text(main_content: bool) -> str:
         return extract_plain_text(tree, main_content=main_content, alt_texts=False, list_bullets=False)

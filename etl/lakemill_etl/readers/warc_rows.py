@@ -74,6 +74,7 @@ def _row(position: int, record: WarcRecord, file: InputFile) -> ParsedRow | str:
     block = record.reader.read(min(size, options.max_row_bytes))
     if len(block) < min(size, options.max_row_bytes):
         raise incomplete("web archive")
+    record.consume()  # of a huge record, the headers are enough to tell a reject from a skipped video
     record.set_bytes_content(block)
     try:
         record.parse_http(auto_decode="all")

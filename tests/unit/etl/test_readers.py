@@ -9,6 +9,7 @@ import io
 import json
 import lzma
 import tracemalloc
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -24,6 +25,7 @@ from lakemill_etl.readers import json_rows, json_values, read_file
 from lakemill_etl.readers.fields import from_record
 from lakemill_etl.readers.rows import BadFile, ParsedDocument, ReadOptions
 from lakemill_etl.report.inspection import preview
+from support.files import fates, previewed
 from support.processes import lakemill
 
 TEXTS = ["Café “au lait”, s’il vous plaît", 'He said "no"; twice', "two\nlines", "naïve €5", "007"]
@@ -50,15 +52,7 @@ CSV = as_csv(TABLE)
 
 @pytest.fixture
 def read(tmp_path):
-    def rows(name, content, **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(preview(locate(tmp_path / name), ReadOptions(**options)))
-
-    return rows
-
-
-def fates(rows):
-    return [row.get("text", row.get("reason")) for row in rows]
+    return partial(previewed, tmp_path)
 
 
 SAVED = {
@@ -96,6 +90,7 @@ SAVED = {
     "wrapped-on-one-line.json": json.dumps({"data": RECORDS}),
     "compressed-unsaid.jsonl": gzip.compress(JSONL.encode()),
     "decompressed-unsaid.jsonl.gz": JSONL,
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\x04\0\0\0size" + zstandard.compress(JSONL.encode()),
     "data.parquet": as_parquet(pa.Table.from_pylist(RECORDS)),
     "data.parquet.gz": gzip.compress(as_parquet(pa.Table.from_pylist(RECORDS))),
     **{f"utf16.csv.{name}": compress(CSV.encode("utf-16")) for name, compress in CODECS.items()},
@@ -143,6 +138,66 @@ def test_a_code_page_is_refused_where_utf8_is_set_and_read_where_it_is_named(rea
     content = "text\nПривет, мир\nДобрый день\n".encode("cp1251")
     assert all("set encoding" in row["detail"] for row in read("a.csv", content, encoding="utf-8"))
     assert fates(read("a.csv", content, encoding="cp1251")) == ["Привет, мир", "Добрый день"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name", "text"),
+    [
+        ("cp1251", "Windows-1251", "Добрый день, как ваши дела?"),
+        ("cp932", "Shift_JIS", "表示ソフトの使い方を説明します。"),  # two of its second bytes are backslashes
+        ("gbk", "gb18030", "村里的小学今年秋天开学，共有六个班级。"),
+        ("cp1252", "Windows-1252", "Þórður á Íslandi"),
+        ("cp1252", "Windows-1252", "Price: £5"),
+        ("utf-16-le", "utf-16-le", "Ünïcödé"),
+    ],
+)
+def test_a_file_in_another_encoding_is_read_and_the_guess_is_announced(read, caplog, encoding, name, text):
+    files = {"a.txt": text, "a.csv": f'id,text\n1,"{text}"\n', "a.jsonl": f'{{"text": "{text}"}}\n'}
+    for file, content in files.items():
+        assert fates(read(file, content.encode(encoding))) == [text]
+        assert f"{file} as {name}, which is a guess. If the text is wrong, set --encoding." in caplog.text
+
+
+def test_valid_utf8_is_never_misread_even_among_rows_in_another_encoding(read):
+    lines = [f"crème brûlée {n}".encode("cp1252") for n in range(9)] + ["café".encode()]
+    assert fates(read("a.txt", b"\n".join(lines), format="lines")) == [f"crème brûlée {n}" for n in range(9)] + ["café"]
+
+
+@pytest.mark.parametrize("text", ["Le café est déjà prêt, dit-elle é", "It’s cut in an emoji 😀", "日本語のテキスト"])
+def test_utf8_that_is_cut_inside_a_character_or_damaged_is_not_taken_for_a_code_page(read, text):
+    assert fates(read("a.txt", text.encode()[:-1])) == ["undecodable"]
+    assert fates(read("b.txt", text.encode() + b" \xe9 and on")) == ["undecodable"]
+
+
+@pytest.mark.parametrize(
+    ("label", "superset", "text"),
+    [
+        ("gb2312", "gbk", "村里的堃山小学今年秋天开学"),
+        ("shift_jis", "cp932", "手順①を実行します"),
+        ("euc-kr", "cp949", "똠방각하"),
+        ("iso-8859-1", "cp1252", "“€5”"),
+    ],
+)
+def test_a_pages_label_means_what_it_does_to_a_browser(read, caplog, label, superset, text):
+    page = f'<meta http-equiv="Content-Type" content="text/html; charset={label}"><p>{text}</p>'
+    assert fates(read("a.html", page.encode(superset))) == [text] and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("element", "fate"),
+    [
+        ('{"text": "b", "score": NaN}', "b"),
+        ('{"text": "raw\ttab"}', "raw\ttab"),
+        ('{"text": "half \\ud83d of a pair"}', "undecodable"),
+        ('{"text": "b", "more": ' + "[" * 600 + "]" * 600 + "}", "too_deep"),
+    ],
+    ids=["nan", "control", "surrogate", "deep"],
+)
+def test_an_arrays_element_that_is_not_strict_json_fares_as_on_a_line(read, element, fate):
+    rows = [f'{{"id": {n}.10, "text": "{"a" * 99}"}}' for n in range(1000)]
+    elements = [*rows, element, '{"text": "c"}']
+    as_array, as_lines = read("a.json", f"[{', '.join(elements)}]"), read("a.json", "\n".join(elements))
+    assert as_array == as_lines and fates(as_array)[-2:] == [fate, "c"] and as_array[1]["key"] == "1.10"
 
 
 @pytest.mark.parametrize("name", [*(f"a.jsonl.{codec}" for codec in CODECS), "a.json", "a.parquet"])
@@ -371,3 +426,14 @@ def test_preview_prints_json_lines_and_refuses_a_wrong_call(tmp_path):
     assert (rejected["origin"], rejected["reason"]) == ("a.csv:3", "empty_text")
     assert "No such file" in lakemill("data", "preview", tmp_path / "b.csv", status=2).stderr
     assert "--encoding should be" in lakemill("data", "preview", "a.csv", "--encoding", "nope", status=2).stderr
+
+
+def test_preview_takes_the_settings_that_a_source_does(tmp_path):
+    (tmp_path / "a.csv").write_text("title,body,license\nOne,'it^'s, here',mit\nTwo,b,gpl\n")
+    flags = ["--text-field=title", "--text-field=body", "--metadata=license", "--quote='", "--escape=^"]
+    done = lakemill("data", "preview", tmp_path / "a.csv", *flags, "--where=license = 'mit'")
+    (row,) = map(json.loads, done.stdout.splitlines())
+    assert (row["text"], row["metadata"]) == ("One\n\nit's, here", {"license": "mit"})
+    assert "leaves out 1 of the rows" in done.stderr
+    refusal = lakemill("data", "preview", tmp_path / "a.csv", *flags, "--where=licence = 'mit'", status=2).stderr
+    assert 'a column "licence" (found: title, body, license)' in refusal
