@@ -127,11 +127,13 @@ def _unchecked_suites(home: Home, material: Material, models: list[Measured | No
 
 def _judge(found: list[Check], unchecked: list[str]) -> Judgement:
     failed = [check for check in found if not check.passed]
-    sentences = [check.reason for check in found[:1] if check.passed and check.name == checks.HELD_OUT]
-    sentences += [check.reason for check in failed[:_FAILURES_WORDED]]
+    sentences = [check.reason for check in failed[:_FAILURES_WORDED]]
     if len(failed) > _FAILURES_WORDED:
         sentences.append(f"{len(failed) - _FAILURES_WORDED} more check(s) failed.")
-    if not sentences:
+    if found[0].passed and found[0].name == checks.HELD_OUT:
+        gain = found[0].reason
+        sentences.append(f"On held-out text as a whole it is {gain[0].lower()}{gain[1:]}" if failed else gain)
+    elif not failed:
         sentences.append("No check failed.")
     if unchecked:
         sentences.append(f"Unchecked: {', '.join(each.partition(':')[0] for each in unchecked)}.")

@@ -78,11 +78,9 @@ def test_prepare_finds_an_unreadable_task_before_any_work(config):
 
 
 def test_a_wrecked_model_is_warned_of_and_refused(config, capsys):
-    result = run(config, ["train.lr=0.5"])
+    result = run(config, ["train.lr=3"])
     print_closing_summary(result, config)
-    assert re.search(
-        r"warning +train.lr is 0.5.*\n(.*\n)* +champion +none. Refused. Not better", capsys.readouterr().out
-    )
+    assert re.search(r"(?s)warning +train.lr is 3,.*champion +none. Refused. Not better", capsys.readouterr().out)
     assert result.stages["curate"].outputs["dropped"] == {"contaminated": len(LEAKS)}
     assert [row["aliases"] for row in models(config, "list")] == [["challenger"]]
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lakemill.errors import LakemillError
+from lakemill.pipeline import garbage
 from lakemill.registry.registry import WEIGHTS
 from lakemill_serving import loading
 from lakemill_serving.evaluation import harness, scoring
@@ -173,3 +174,22 @@ def test_reference_text_that_a_model_was_trained_on_is_named(weeks):
     pipeline = weeks(reference=True)
     verdict = pipeline.week(adapted(0.02), seen=REFERENCE[:3])
     assert "reference text, in part: 3 of its documents are in the dataset of version 1" in verdict["unchecked"]
+
+
+def test_the_gate_needs_the_setting_to_promote_a_marked_version_even_with_no_champion(weeks):
+    pipeline = weeks(pretrained=False)
+    version = pipeline.register(adapted(0.5))
+    pipeline.registry.annotate(1, {"erased": "an-erasure"})
+    refused = pipeline.judge(*version)
+    assert (refused["champion"], "--allow-erased" in refused["reason"]) == (None, True)
+    allowed = weeks(pretrained=False, retrain={"allow_erased_parent": True}).judge(*version)
+    assert (allowed["champion"], "marked erased" in allowed["reason"]) == (1, True)
+
+
+def test_gc_frees_the_scores_of_versions_that_it_does_not_keep(weeks):
+    pipeline = weeks(pretrained=False, keep={"versions": 1})
+    for share in (0.4, 0.6, 0.8):
+        pipeline.week(adapted(share))
+    with mock.patch.object(garbage, "require_sound"):  # these versions have no shards or tables
+        assert garbage.collect(pipeline.home, dry_run=False).kept_versions == [2, 3]
+    assert [folder.name[-2:] for folder in pipeline.home.scores.children()] == ["-2", "-3"]

@@ -11,12 +11,8 @@ from typer.testing import CliRunner
 
 from lakemill import UsageError
 from lakemill.cli.main import app
-from lakemill.pipeline.stage import StageContext
 from lakemill.registry import retraining
 from lakemill.registry.history import ChampionHistory
-from lakemill.storage.artifacts import Registered
-from lakemill.storage.outcome import Outcome
-from lakemill_serving.stages.promote import Promote
 from support.lineage import add_model, open_registry, record_path
 
 NAMES = (f"p{number}" for number in itertools.count())
@@ -73,22 +69,6 @@ def test_every_command_shows_the_mark_and_only_a_flag_makes_such_a_version_champ
     assert models(registry, "promote", 3, "--json")["erased"] is False
     assert models(registry, "promote", 2, "--allow-erased", "--json")["erased"] is True
     assert [event["erased"] for event in models(registry, "history", "--json")[2:]] == [False, True, False, True]
-
-
-def test_the_gate_needs_the_setting_to_promote_a_marked_version_even_with_no_champion(folder):
-    registry = open_registry(folder, next(NAMES))
-    record = add_model(registry, "a", champion=False)
-    mark(registry, 1)
-    version = Registered(model=registry.name, version=1, tracking_uri="", mlflow_run_id=None, mlflow_url=None)
-    upstream = {"register": Outcome.of(version), "curate": Outcome.of(record.curated)}
-
-    def gate(home):
-        return Promote().run(StageContext(home, "run", home.cache, home.cache, None, upstream=upstream))
-
-    refused = gate(registry.home)
-    assert (refused.outputs["champion"], "--allow-erased" in refused.summary) == (None, True)
-    allowed = gate(reopened(registry, retrain={"allow_erased_parent": True}).home)
-    assert (allowed.outputs["champion"], "marked erased" in allowed.summary) == (1, True)
 
 
 def test_a_run_starts_from_the_newest_clean_ancestor_and_does_not_wait_for_new_documents(registry):
