@@ -16,7 +16,7 @@ _NOT_KEPT = Unclear("")
 
 def ids_where(tables: Tables, files: list[str], sql: str) -> set[str]:
     """Find the documents with a row that meets the condition, which also sees the columns that name the row."""
-    wanted, had, names = condition(sql), set(), dict.fromkeys(NAMING)
+    wanted, had, names = condition(sql), set[str](), dict.fromkeys(NAMING)
 
     def holds(row: dict[str, str | None]) -> bool:
         columns = row | decoded(row.pop("metadata"))

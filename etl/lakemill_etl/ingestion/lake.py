@@ -192,20 +192,28 @@ class LakeUpdate:
         """Decide whether a file's new rows replace its earlier ones, and return its entry in the ledger."""
         earlier, described = self._inputs.get(name, InputProgress()), [result.metadata_digest for result in results]
         content, metadata = digest([result.digest for result in results]), digest(described) if any(described) else ""
+        text_bytes = sum(result.text_bytes for result in results)
+        # An erasure leaves a digest that no reading gives. Then the same file giving as much text has to do.
+        as_before = earlier.version.rpartition(" ")[0], earlier.accepted, earlier.text_bytes
+        has_same_text = content == earlier.digest or as_before == (
+            version.rpartition(" ")[0],
+            tally.accepted,
+            text_bytes,
+        )
         if (content, metadata) == (earlier.digest, earlier.metadata_digest):  # touched, not changed
             self._raw.void.add(name)
         else:
             self._raw.outdated.add(name)
-            if content == earlier.digest and generation != earlier.generation:  # age decides among duplicates
+            if has_same_text and generation != earlier.generation:  # age decides among duplicates
                 self._raw.generations[name] = earlier.generation
         skipped = [part for result in results if result.remarks is not None for part in result.remarks.skipped]
         return InputProgress(
             version=version,
             digest=content,
             metadata_digest=metadata,
-            generation=earlier.generation if content == earlier.digest else generation,
+            generation=earlier.generation if has_same_text else generation,
             accepted=tally.accepted,
-            text_bytes=sum(result.text_bytes for result in results),
+            text_bytes=text_bytes,
             has_field=any(result.has_field for result in results),
             columns=tally.columns_had(self._options),
             skipped=len(skipped),

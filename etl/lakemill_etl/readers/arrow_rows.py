@@ -31,7 +31,7 @@ def from_batches(
     for whole in batches:
         for start in range(0, len(whole), _RECORDS_AT_ONCE):
             batch = whole.slice(start, _RECORDS_AT_ONCE)
-            keys = _keys(_column(batch, key)) if key else [None] * len(batch)
+            keys: list[str | None] = _keys(_column(batch, key)) if key else [None] * len(batch)
             if text:
                 yield from _documents(_column(batch, text), keys, first, options)
             else:

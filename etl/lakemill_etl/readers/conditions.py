@@ -21,7 +21,7 @@ _SUPPORTED = (
     "comparisons, AND, OR, NOT, IN, BETWEEN, LIKE, ILIKE, IS NULL, lower, upper, trim, length, coalesce and CAST"
 )
 _ORDERINGS = {exp.GT: operator.gt, exp.GTE: operator.ge, exp.LT: operator.lt, exp.LTE: operator.le}
-_ON_TEXT = {exp.Lower: str.lower, exp.Upper: str.upper, exp.Trim: str.strip}
+_ON_TEXT: dict[type, Callable[[str], str]] = {exp.Lower: str.lower, exp.Upper: str.upper, exp.Trim: str.strip}
 
 
 class _Sql(sqlglot.Dialect):

@@ -151,7 +151,7 @@ def _values(
 def _unless_matching(
     position: int, values: dict[str, Any], lacking: Lacking | None, options: ReadOptions
 ) -> NotMatching | Reject | None:
-    verdict = options.condition.holds(values) if options.condition else True
+    verdict = condition.holds(values) if (condition := options.condition) else True
     if isinstance(verdict, Unclear):
         remedy = "test for such values first, or use TRY_CAST; dates must be written as 2024-01-31"
         return Reject(position, "not_comparable", f"`where` cannot work out {verdict.test} for this row; {remedy}")

@@ -1,7 +1,5 @@
 """Reading Parquet. Only the columns that the source names are read, so no other column can fail a read."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -15,11 +13,6 @@ _BATCH_ROWS = 64  # few, since a dictionary lets a small file repeat one huge va
 
 
 def read(stream: BinaryIO, options: ReadOptions, byte_range: ByteRange | None) -> Iterator[ParsedRow]:
-    if not stream.seekable():
-        with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(stream, copy)
-            yield from read(copy, options, None)
-        return
     file = _open(stream)
     first = 1
     for index in range(file.num_row_groups):

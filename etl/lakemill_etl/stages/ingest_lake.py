@@ -45,6 +45,7 @@ class IngestLake(Stage[Listings]):
             nothing = LakeIngested(read=0, accepted=0, rejected=0, reasons={}, sources={})
             return conclude(context.home, nothing, changed=False)
         tables = Tables(context.home)
+        tables.add_new_columns()
         order, total = ListingOrder(context.home, context.started), Tally()
         listings = {source.name: order.newest(source, context.pinned[source.name]) for source in sources}
         updates = [LakeUpdate(tables, source, listings[source.name]) for source in sources]

@@ -35,6 +35,7 @@ class IngestStream(Stage[EndOffsets]):
             from lakemill_etl.streaming.ingester import Ingester
 
             tables = Tables(context.home)
+            tables.add_new_columns()
             with Ingester(tables, source) as ingester, progress(f"Reading {source.name}") as report:
                 ingester.catch_up(context.pinned[source.name], report)
             report_rejects(source, ingester.tally)

@@ -27,6 +27,7 @@ def stream(home: Home) -> RowCounts:
         signal.signal(number, lambda *_: stop.set())
     warn_if_machine_local(home)
     tables, total = Tables(home), Tally()
+    tables.add_new_columns()
     with ThreadPoolExecutor(len(sources)) as pool:
         for tally in pool.map(partial(_follow, tables, stop), sources):
             total.add(tally)

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import TypeVar, cast
 
 import pyarrow as pa
@@ -117,9 +118,9 @@ class Tables:
         return table.properties.get(OWNER) == self.home.pipeline.uri
 
     def load(self, name: str) -> Table:
-        """Load the table as it is now, creating it, or adding the columns that it lacks, if need be."""
+        """Load the table as it is now, creating it if need be."""
         if table := self.find(name):
-            return retrying(lambda: self._evolved(name)) if _lacking(name, table) else table
+            return table
         with self.home.lease("catalog", "creating tables"), self.errors():
             for attempt in range(_CREATIONS):
                 try:
@@ -133,6 +134,18 @@ class Tables:
                 if table := self.find(name):
                     return table
         raise LakemillError(f"{describe(self.home, self._settings)} made {name}, but does not list it. Run again.")
+
+    def add_new_columns(self) -> None:
+        """Give the tables of an earlier release the columns that they lack. No file is rewritten."""
+
+        def attempt(name: str) -> None:
+            if (table := self.find(name)) and (columns := _lacking(name, table)):
+                with self.errors(), table.update_schema() as update:
+                    for column in columns:
+                        update.add_column(column.name, _iceberg_type(column.type))
+
+        for name in SCHEMAS:
+            retrying(partial(attempt, name))
 
     def parts(self, table: Table, snapshot_id: int | None = None) -> list[PartFile]:
         """List the files of a snapshot, by default the current one, sorted by partition and then doc_id."""
@@ -188,16 +201,6 @@ class Tables:
                 "Roll the table back to the snapshot before that."
             )
         return files
-
-    def _evolved(self, name: str) -> Table:
-        """Add the newer columns to every table that lacks some, and return one of the tables. No file is rewritten."""
-        with self.writers_lease(), self.errors():
-            for each in SCHEMAS:
-                if (table := self.find(each)) and (columns := _lacking(each, table)):
-                    with table.update_schema() as update:
-                        for column in columns:
-                            update.add_column(column.name, _iceberg_type(column.type))
-        return self.load(name)
 
     def _create(self, name: str) -> Table:
         columns = enumerate(SCHEMAS[name], 1)
