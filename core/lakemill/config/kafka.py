@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from lakemill import secrets
 from lakemill.config.section import Positive, Section
 
 Text = Annotated[str, Field(min_length=1)]
@@ -18,6 +19,7 @@ def _topic(value: str) -> str:
 
 def _url(value: str) -> str:
     if not re.fullmatch(r"https?://([^/?#\s]*@)?(\[[0-9A-Fa-f:]+\]|[\w.-]+)(:\d{1,5})?(/[^@,\s]*)?", value):
+        secrets.remember(value.partition("://")[2].rpartition("@")[0], "password")  # the error quotes the value
         raise ValueError('should be one http:// or https:// URL; in a password, write "/" as %2F and "#" as %23')
     return value
 

@@ -39,6 +39,7 @@ class InputProgress(Record):
     skipped_parts: list[str] = []  # the first of them
     offset: int = 0  # partitions: the next offset to read
     last: tuple[int, str] | None = None  # partitions: the offset and digest of the last message read
+    ages: dict[int, int] = {}  # partitions that are being read again: the last offset of each earlier generation
 
 
 class Compacted(Record):

@@ -32,6 +32,7 @@ from lakemill_etl.tables.schemas import SCHEMAS
 _ROW_OVERHEAD = 300
 _LAST_MILLISECOND = 253_402_300_799_999  # of the year 9999; producers may write any number
 
+_Stored = tuple[ConsumerRecord, str | None, ParsedDocument, str | None]  # with its key, and its field sizes
 FindRows = Callable[[Collection[str]], Iterable[pa.Table]]  # gives the committed rows that have these update keys
 
 
@@ -153,6 +154,7 @@ class MessageBatch:
         for name, offset in offsets.items():
             item = inputs[name]
             update: dict[str, object] = {"offset": offset}
+            update["ages"] = {age: last for age, last in item.ages.items() if last >= offset}
             if message := self._last.get(name):
                 update["last"] = (message.offset, message_digest(message))
                 update["columns"] = sorted({*item.columns, *self.tally.columns_had(self._reader.options)})
@@ -170,9 +172,9 @@ class MessageBatch:
 
     def _sort_out(
         self, name: str, messages: list[ConsumerRecord], keys: list[str | None], rows: list[MessageRow]
-    ) -> list[tuple[ConsumerRecord, str | None, ParsedDocument, str | None]]:
-        """Count each message and put it where it belongs. Return those that went to `raw`, with their field sizes."""
-        stored = []
+    ) -> list[_Stored]:
+        """Count each message and put it where it belongs. Return those that went to `raw`."""
+        stored: list[_Stored] = []
         for message, key, found in zip(messages, keys, rows, strict=True):
             row, sizes = found if isinstance(found, JoinedDocument) else (found, None)
             is_erased = bool(self._blocklist) and not isinstance(row, Reject) and self._is_erased(key, row)

@@ -9,6 +9,7 @@ from lakemill.storage.fencing import LeaseLost
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.ledger import Ledger
 from lakemill_etl.streaming import upkeep
+from lakemill_etl.streaming.ages import as_old_as_before, with_ages
 from lakemill_etl.streaming.batch import MessageBatch
 from lakemill_etl.streaming.position import ReadStart
 from lakemill_etl.tables.catalog import CONFLICTS
@@ -49,9 +50,11 @@ def _commit(
     ledger, parts, rejects = start.ledger, held, start.ledger.rejects
     if (ends := start.keep_below) is not None:
         parts, rejects = upkeep.trim(tables, "raw", parts, ends), upkeep.trim(tables, "rejects", rejects, ends)
-        ledger = ledger.model_copy(update={"inputs": upkeep.recount(tables, parts, ledger.inputs)})
+        inputs = with_ages(tables, held if ends else [], ledger.inputs)
+        ledger = ledger.model_copy(update={"inputs": upkeep.recount(tables, parts, inputs)})
     generation = ledgers.current_generation(tables)
     new_rows, new_rejects = batch.tables(source, generation)
+    new_rows = as_old_as_before(new_rows, ledger.inputs)
     parts, rejects = with_new("raw", parts, new_rows), with_new("rejects", rejects, new_rejects)
     ledger = ledger.model_copy(update={"inputs": batch.advance(ledger, offsets, generation), "rejects": rejects})
     ledgers.commit_source(tables, raw, source, ledger, set(parts) - set(held), set(held) - set(parts), "stream")

@@ -81,8 +81,8 @@ class MessageReader:
             return self._of_text(None if value is None else "")
         if len(value) > self._max_row_bytes:
             return too_large(ROW, self.options)
-        if self._ordinary_row and (row := self._ordinary_row(ROW, value)):
-            return row
+        if self._ordinary_row and (ordinary := self._ordinary_row(ROW, value)):
+            return ordinary
         if value.startswith(_GLUE_FRAMES):
             return Reject(ROW, "undecodable", "the value is framed by AWS Glue's Schema Registry, which is not read")
         decode = self._framed if is_framed(value) else self._json if self._is_json else self._text

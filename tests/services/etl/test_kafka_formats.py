@@ -172,6 +172,20 @@ def test_an_update_that_no_longer_matches_removes_the_earlier_row(pipeline, topi
     assert set(curated(pipeline).values()) == set("ABCDE")
 
 
+def test_a_topic_that_is_read_again_for_its_metadata_keeps_the_copy_that_it_saw_first(pipeline, topic):
+    topic.settings["client"]["max_poll_records"] = 1
+    pipeline.settings["ingest"] = {"commit_megabytes": 0.0001}
+    topic.send(
+        [(1, b"other", plain({"body": "Other", "by": "Bo"})), (1, b"first", plain({"body": "Same", "by": "Ada"}))]
+    )
+    before = curated(pipeline)
+    topic.send([(0, b"second", plain({"body": "Same", "by": "Cy"})), (1, b"third", plain({"body": "Same"}))])
+    ingest(pipeline)
+    generations = pipeline.column("raw", "generation")
+    pipeline.source["metadata"] = ["by"]
+    assert curated(pipeline) == before and pipeline.column("raw", "generation") == generations == [2, 1, 1, 2]
+
+
 def test_registry_values_in_avro_and_json_are_decoded_with_their_keys(pipeline, topic, registry, caplog):
     caplog.set_level(logging.INFO)
     registry.register(record("Author", name_="string"), subject="Author")

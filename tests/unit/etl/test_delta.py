@@ -96,8 +96,8 @@ def test_compaction_changes_no_fingerprint_even_among_near_duplicates(pipeline, 
 
     for file in pipeline.folder.rglob("raw/data/*/docs.parquet"):  # the files that these came from are gone
         file.unlink()
-    recover("docs", Depth.FULL, Repairs(pipeline.home))
-    assert texts(pipeline.rows("raw")) == texts(live_rows(table))
+    recover("docs", Depth.FULL, repairs := Repairs(pipeline.home))
+    assert texts(pipeline.rows("raw")) == texts(live_rows(table)) and not repairs.record.lost
 
 
 def test_deletion_vectors_remove_rows_and_the_others_keep_their_numbers(pipeline, table, monkeypatch):

@@ -18,6 +18,7 @@ from lakemill_etl.ingestion import lake, ledger, pieces
 from lakemill_etl.ingestion.listing import decoded, list_files
 from lakemill_etl.spark import jobs
 from lakemill_etl.spark.java import find_java
+from support import delta
 from support.etl import Pipeline, addresses_served, documents, health_checks, without_spark, write_jsonl
 
 
@@ -278,6 +279,15 @@ def test_an_iceberg_table_is_followed_through_appends_deletes_and_renames(tmp_pa
     source["iceberg"]["table"] = "web.other"
     with pytest.raises(UsageError, match=r"no table web\.other"):
         pipeline.ingest()
+
+
+def test_a_delta_tables_files_are_read_by_executors(tmp_path):
+    pipeline = Pipeline(tmp_path, sources=[{"name": "docs", "path": "lake", "metadata": ["year"]}])
+    rows, vectors = [row | {"year": 2024} for row in documents(3)], {"delta.enableDeletionVectors": "true"}
+    delta.append(pipeline.lake, rows, partition_by=["year"], configuration=vectors)
+    delta.delete_by_vector(pipeline.lake, delta.actions(pipeline.lake, "add")[0], [1])
+    assert counts(pipeline.ingest()) == (2, 2, 0)
+    assert [(row["key"], row["metadata"]["year"]) for row in pipeline.rows("raw")] == [("d0", 2024), ("d2", 2024)]
 
 
 def test_a_failure_in_an_executor_comes_back_as_one_line(pipeline):
