@@ -103,8 +103,6 @@ def _zip_members(file: InputFile) -> Iterator[Member]:
     def open_member(entry: zipfile.ZipInfo) -> IO[bytes]:
         if entry.flag_bits & 1:
             raise encrypted()
-        if entry.header_offset < 0:
-            raise zipfile.BadZipFile("it lies before the archive's start")
         return archive.open(entry)
 
     with file.seekable() as stream, parsing("archive"):

@@ -1,5 +1,6 @@
 """Opening a file that may be compressed, cut short, or made to expand without end."""
 
+import errno
 import io
 import re
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from lakemill_etl.readers.rows import MEGABYTE, BadFile, ReadOptions
 BUFFER_BYTES = 1 << 20
 _FREE_EXPANSION = 100 * MEGABYTE  # up to here, any ratio is harmless
 _SUSPICIOUS_RATIO = 25
+_NOT_THE_STORAGE = (None, errno.EINVAL, errno.ENOMEM)  # bad bytes can send a parser to any offset, or any size
 _SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # how pzstd begins a file, which xopen does not know
 
 
@@ -52,7 +54,7 @@ def parsing(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, BadFile | LakemillError) or getattr(error, "errno", None):
+        if isinstance(error, BadFile | LakemillError) or getattr(error, "errno", None) not in _NOT_THE_STORAGE:
             raise
         if isinstance(error, EOFError):
             raise incomplete(what) from None

@@ -1,7 +1,6 @@
 """Reading CSV and TSV with any usual separator. Title rows are skipped, and damage costs only its own row."""
 
 import csv
-import re
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -12,9 +11,8 @@ from lakemill_etl.readers.csv_quoting import Quoting, Verdict
 from lakemill_etl.readers.grids import HEADER_WITHIN_ROWS, Columns, filled, possible_headers
 from lakemill_etl.readers.inputs import InputFile
 from lakemill_etl.readers.lines import any_lines
-from lakemill_etl.readers.rows import ParsedRow, ReadOptions, Reject, too_large, undecodable
+from lakemill_etl.readers.rows import BadFile, ParsedRow, ReadOptions, Reject, too_large, undecodable
 
-_BAD_BYTE = re.compile("[\udc80-\udcff]")
 _BROKEN_QUOTES = "a quote is not closed, or text follows a closing quote; correct the row, or set quote or escape"
 
 
@@ -31,7 +29,7 @@ class Table:
     def __init__(self, file: InputFile, *, has_titles: bool = True) -> None:
         self._file, self._options, self._lines = file, file.options, _lines(file)
         self._head = list(islice(self._lines, HEADER_WITHIN_ROWS))
-        head = ["" if line is None or (_BAD_BYTE.search(line) and has_titles) else line for line in self._head]
+        head = ["" if line is None or (has_titles and _has_bad_byte(line)) else line for line in self._head]
         self.header = _find_header(head, file, has_titles)
 
     def rows(self) -> Iterator[tuple[int, list[str]] | Reject]:
@@ -45,7 +43,7 @@ class Table:
             elif record.cells is None or (is_open and _closes_quote(record)):
                 is_open = record.cells is None and not (is_open and record.lines[0].count('"') % 2)
                 yield Reject(record.position, "malformed", _BROKEN_QUOTES)
-            elif any(not line.isascii() and _BAD_BYTE.search(line) for line in record.lines):
+            elif any(map(_has_bad_byte, record.lines)):
                 yield undecodable(record.position, self._options)
             elif not _is_padding(record.cells, header):
                 yield record.position, record.cells
@@ -110,8 +108,17 @@ def _lines(file: InputFile) -> Generator[str | None, None, None]:
     """Yield decoded lines. A line that is too long is None, and in a damaged one the bad bytes stay escaped."""
     with file.utf8() as stream:
         for line in any_lines(stream, file.options.max_row_bytes):
-            is_valid = line is None or line.isascii() or not _BAD_BYTE.search(line)
-            yield line if is_valid else file.decode(str(line).encode(errors="surrogateescape")) or line
+            if line and _has_bad_byte(line):
+                yield file.decode(line.encode(errors="surrogateescape")) or line
+            else:
+                yield line
+
+
+def _has_bad_byte(line: str) -> bool:
+    try:
+        return not (line.isascii() or line.encode())
+    except UnicodeEncodeError:
+        return True
 
 
 def _usual_dialect(header: Header, options: ReadOptions) -> Dialect:
@@ -152,7 +159,10 @@ def _find_header(lines: list[str], file: InputFile, has_titles: bool) -> Header:
     """Find the row that names a text field, or else the likeliest header, so that the error can list its names."""
     options = file.options
     marks = options.delimiter if options.delimiter != "auto" else "\t,;|" if file.kind == "tsv" else ",;\t|"
-    tables = {mark: [_split(line, mark, options) for line in lines] for mark in marks if mark != options.quote}
+    usable = [mark for mark in marks if mark not in (options.quote, options.escape)]
+    if not usable:
+        raise BadFile("ambiguous", "the delimiter is also the quote or the escape; change one of these settings")
+    tables = {mark: [_split(line, mark, options) for line in lines] for mark in usable}
     every = [Header(line, mark, names) for mark, rows in tables.items() for line, names in enumerate(rows, 1)]
     rows = [row for row in every if filled(row.names)]
     if not has_titles:

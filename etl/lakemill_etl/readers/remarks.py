@@ -12,9 +12,6 @@ class Remarks:
     guesses: dict[str, str] = field(default_factory=dict)  # by the setting that settles each: how the file was read
     skipped: list[str] = field(default_factory=list)  # parts of the file, such as an archive's files or a sheet
 
-    def __bool__(self) -> bool:
-        return bool(self.guesses)
-
     def add(self, other: "Remarks", inside: str = "") -> None:
         self.guesses |= other.guesses
         self.skipped += [inside + part for part in other.skipped]

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from support.files import pdf, warc, web_page, word, workbook, zipped
 from support.forensics import files_holding
 from support.kafka import Topic
 from support.kubernetes import control_plane
@@ -96,6 +97,19 @@ def test_core_writes_configs_and_shards_shows_runs_and_names_the_extra_that_it_l
     shard = run["tokenize"]["outputs"]["shards"][0]
     code = "import sys, lakemill; print(len(lakemill.IndexedDataset(sys.argv[1])))"
     assert int(core.execute(code, shard["prefix"])) == shard["documents"]
+
+
+def test_etl_reads_archives_and_names_the_extra_that_reads_documents(only, tmp_path):
+    plain = {"a.warc.gz": warc(web_page("http://a/", b"<p>Site</p>")), "b.json": '[{"text": "Café"}]'.encode("cp1252")}
+    documents = {"c.pdf": pdf("Page"), "d.docx": word("Letter"), "e.xlsx": workbook(Rows=[["text"], ["Cell"]])}
+    (tmp_path / "all.zip").write_bytes(zipped(plain | documents))
+    without = only("etl").lakemill("data", "preview", tmp_path / "all.zip")
+    assert [json.loads(line)["text"] for line in without.splitlines()] == ["Site", "Café"]
+    (tmp_path / "c.pdf").write_bytes(documents["c.pdf"])
+    refusal = only("etl").lakemill_json("data", "preview", tmp_path / "c.pdf", status=2)
+    assert 'needs the "documents" extra' in refusal["error"]
+    rows = only("documents").lakemill_json("data", "preview", tmp_path / "all.zip")
+    assert [row["text"] for row in rows] == ["Site", "Café", "Page", "Letter", "Cell"]
 
 
 def test_training_plans_and_looks_after_its_models(only, config, run, tmp_path):

@@ -123,6 +123,10 @@ def test_a_databases_unquoted_export_has_escaped_separators_and_line_breaks(read
     assert fates(read("a.tsv", content, quote="none", escape="\\")) == ['"a\tb\nc\\', "d\te\nf"]
 
 
+def test_a_delimiter_that_is_also_the_quote_is_refused(read):
+    assert fates(read("a.csv", standard(["a"]), delimiter=",", quote=",")) == ["ambiguous"]
+
+
 awkward = st.lists(st.text('ab "\\,\n', min_size=1, max_size=8).filter(str.strip), min_size=1, max_size=6)
 
 

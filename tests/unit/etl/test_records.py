@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from lakemill.cli import inspect
 from lakemill.errors import UsageError
 from lakemill.storage import locate
 from lakemill_etl.curation.annotators.evaluation_files import evaluation_items
@@ -48,6 +49,13 @@ def test_a_file_gives_its_records_and_its_strings_however_it_was_saved(tmp_path,
     else:
         assert records == [{"question": row["question"], "gold": str(row["gold"])} for row in ROWS]
         assert strings == ["0", "1", 'A "b"', "Où, donc?", "gold", "question"]
+
+
+def test_inspect_takes_any_of_them_and_names_a_row_by_its_line(tmp_path):
+    (tmp_path / "pairs.csv.gz").write_bytes(gzip.compress("positive;negative;label\nOui;Non;sûr\n".encode("utf-16")))
+    (pair,) = inspect._rows(tmp_path / "pairs.csv.gz")
+    assert pair.fields == {"positive": "Oui", "negative": "Non", "label": "sûr"}
+    assert pair.where.endswith("pairs.csv.gz line 2")
 
 
 def test_a_bad_record_is_a_reject_in_its_place(tmp_path):
