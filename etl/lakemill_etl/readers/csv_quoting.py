@@ -1,6 +1,5 @@
 """Telling how a CSV file quotes its cells: as the standard says, with Spark's backslashes, or not at all."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -26,13 +25,12 @@ class _Fit:
 class Quoting:
     """The dialects that the source's settings leave open for one file. The first is the usual one."""
 
-    def __init__(self, usual: Dialect, header: str, width: int, options: ReadOptions) -> None:
+    def __init__(self, usual: Dialect, header: str, width: int, options: ReadOptions, *, tabs: bool) -> None:
         self.usual, self._width, self._quote = usual, width, usual.quote or ""
         self._escaped = replace(usual, escape=_BACKSLASH) if usual.quote and options.escape == "auto" else None
         # A writer that quotes its header quotes its rows, and one that is said to escape quotes has some.
         self._may_be_plain = options.quote == "auto" and not usual.escape and '"' not in header
-        self._plain = replace(usual, quote=None) if self._may_be_plain and usual.delimiter == "\t" else None
-        self._mark = re.escape(self._quote)
+        self._plain = replace(usual, quote=None) if self._may_be_plain and tabs else None
 
     def is_disputed(self, record: Record) -> bool:
         """Whether another dialect might read a record otherwise than the usual one."""
@@ -45,7 +43,7 @@ class Quoting:
 
     def may_be_several(self, record: Record) -> bool:
         """Whether a cell's line breaks may be the ends of rows, two of which hold a quote that is only text."""
-        if not (self._may_be_plain and len(record.lines) > 1 < self._width):
+        if not (self._may_be_plain and len(record.lines) > 1 and (self._plain or self._width > 1)):
             return False
         first, *later = [line.split(self.usual.delimiter) for line in record.lines if line.strip()]
 
@@ -73,7 +71,9 @@ class Quoting:
             return {"escape": "with backslashes as escapes"}
         if verdict.is_proven or record.cells is None or not self._quote:
             return {}
-        if self._escaped and re.search(f"{self._mark}.*\\\\\\\\.*{self._mark}", "".join(record.lines), re.S):
+        if self._escaped and any(
+            _BACKSLASH * 2 in cell and _written(cell, self.usual) in "".join(record.lines) for cell in record.cells
+        ):
             return {"escape": "with doubled backslashes as part of the text"}
         needs_quotes = len(record.lines) > 1 or "" in record.cells or any("\t" in cell for cell in record.cells)
         if self._plain and not needs_quotes and self.is_disputed(record):
@@ -82,17 +82,20 @@ class Quoting:
 
     def _fit(self, dialect: Dialect, records: Iterator[Record]) -> _Fit:
         faults = proofs = 0
-        escaped_quote = (dialect.escape or self._quote) + self._quote
-        for _, lines, cells in records:
+        for record in records:
+            cells = record.cells
             if cells is None or any(cells[self._width :]) or (cells and not dialect.quote and len(cells) < self._width):
                 faults += 1
-            elif dialect.quote and self._quote in "".join(cells):
-                text = "".join(lines)
-                spellings = (cell.replace(dialect.escape or "\0", 2 * (dialect.escape or "\0")) for cell in cells)
-                proofs += any(
-                    self._quote in cell and self._quote + cell.replace(self._quote, escaped_quote) + self._quote in text
-                    for cell in spellings
-                )
+            elif dialect.quote and (quoting := [cell for cell in cells if self._quote in cell]):
+                text = "".join(record.lines)
+                proofs += any(_written(cell, dialect) in text for cell in quoting) and not self.may_be_several(record)
             if faults + proofs >= _ENOUGH_EVIDENCE:
                 break
         return _Fit(faults, proofs)
+
+
+def _written(cell: str, dialect: Dialect) -> str:
+    """Quote a cell as a writer of the dialect would."""
+    quote, escape = str(dialect.quote), dialect.escape
+    inside = cell.replace(escape, escape * 2) if escape else cell
+    return quote + inside.replace(quote, (escape or quote) + quote) + quote

@@ -53,9 +53,9 @@ class Table:
         header, options = self.header, self._options
         if not header.names:
             return
-        quoting = Quoting(
-            _usual_dialect(header, options), self._head[header.line - 1] or "", len(header.names), options
-        )
+        tabs = header.delimiter == "\t" or (header.delimiter == NO_DELIMITER and self._file.kind == "tsv")
+        usual, first = _usual_dialect(header, options), self._head[header.line - 1] or ""
+        quoting = Quoting(usual, first, len(header.names), options, tabs=tabs)
         lines = chain(self._head[header.line :], self._lines)
         records = Records(lines, quoting.usual, options.max_row_bytes, header.line + 1)
         verdict: Verdict | None = None

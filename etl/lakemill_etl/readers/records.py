@@ -40,7 +40,8 @@ def read_records(location: Location) -> Iterator[Record | Reject]:
 
 def read_strings(location: Location) -> Iterator[str]:
     """Yield every string in a file, whatever its fields are called. Raises BadFile if any part is unreadable."""
-    file = InputFile(location, format_of(location.name) or "text", ReadOptions())
+    # Lines that may be one quoted cell are taken as one: their words count either way.
+    file = InputFile(location, format_of(location.name) or "text", ReadOptions(quote='"'))
     if file.kind == "parquet":
         yield from _strings(_parquet_records(file))
     elif file.kind in ("csv", "tsv"):
@@ -95,8 +96,8 @@ def _csv_cells(file: InputFile) -> Iterator[str]:
     table = csv_rows.Table(file, has_titles=False)
     yield from table.header.names
     for record in table.records():
-        if isinstance(record, Reject):
-            raise BadFile(record.reason, record.detail.partition(";")[0])
+        if isinstance(record, Reject) or not record.lines:
+            raise BadFile("too_large", f"line {record.position} is too long")
         yield from record.cells or next(csv.reader(record.lines, delimiter=table.header.delimiter), [])
 
 

@@ -71,6 +71,11 @@ def test_rows_that_could_be_one_quoted_cell_are_rejected_with_the_setting_that_t
     assert fates(read(name, content, quote='"')) == [SPEECH[0], merged]
 
 
+def test_a_tsv_file_of_one_column_has_its_rows_merged_no_more_than_a_wider_one(read):
+    assert fates(read("a.tsv", "\n".join(["text", *SPEECH]))) == SPEECH
+    assert fates(read("a.tsv", "\n".join(["text", *SPEECH[:5]]))) == [SPEECH[0], *["ambiguous"] * 4]
+
+
 def test_a_ragged_row_between_two_quotes_does_not_hide_the_others(read):
     assert fates(read("a.tsv", plain(SPEECH[:5]).replace("3\t", ""))) == [SPEECH[0], *["ambiguous"] * 4]
 
