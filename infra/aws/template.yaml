@@ -1284,7 +1284,7 @@ Resources:
             },
             "evaluate": {
               "Type": "Task",
-              "Comment": "Scores the export in bits per byte on the held-out documents.",
+              "Comment": "Scores the export on the held-out documents, the reference text and the tasks.",
               "Resource": "arn:aws:states:::batch:submitJob.sync",
               "Parameters": {
                 "JobName": "evaluate",
@@ -1364,7 +1364,7 @@ Resources:
             },
             "promote": {
               "Type": "Task",
-              "Comment": "Scores the version against the champion, and moves the `champion` alias if it is better.",
+              "Comment": "Compares the version with the champion and the base model, and promotes it if every check passes.",
               "Resource": "arn:aws:states:::batch:submitJob.sync",
               "Parameters": {
                 "JobName": "promote",

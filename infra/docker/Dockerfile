@@ -27,7 +27,7 @@ COPY core core
 COPY etl etl
 COPY serving serving
 COPY training training
-RUN pip install ".[etl,training,serving,kubernetes]"
+RUN pip install ".[etl,documents,training,serving,tasks,kubernetes]"
 
 # Spark on Kubernetes gives its pods the one argument "executor". With no ENTRYPOINT, that is the program to run.
 COPY --chmod=755 infra/docker/spark-executor.sh /usr/local/bin/executor

@@ -110,7 +110,8 @@ class Tokenizer(Section):
     """The size of the byte-level BPE to fit, counting the 256 bytes and the end token. A small corpus may yield fewer
     tokens."""
     from_: HubIdOrPath | None = Field(None, alias="from")
-    """A Hugging Face id, a folder or a `tokenizer.json`, to use in place of fitting. By default `model.from`."""
+    """A Hugging Face id, or a folder or a `tokenizer.json` (local or `s3://`), to use in place of fitting. By default
+    `model.from`."""
     sample_megabytes: Positive = 32.0
     """How much of the train split it is fitted on, drawn from each source in proportion."""
     edition: Count = 1

@@ -43,8 +43,8 @@ class Model(Section):
     tie_embeddings: bool = True
     """The output layer shares the embedding's weights."""
     from_: HubIdOrPath | None = Field(None, alias="from")
-    """A Hugging Face id or folder to [start from](training.md#starting-from-a-pretrained-model), in place of the other
-    keys."""
+    """A Hugging Face id, folder or `s3://` URI to [start from](training.md#starting-from-a-pretrained-model), in place
+    of the other keys."""
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
