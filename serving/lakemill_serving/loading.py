@@ -81,6 +81,7 @@ def load_folder(folder: ModelFolder, name: str, *, device: str = "cpu", precisio
 
 def _tokenizer(folder: ModelFolder, config: Any) -> Any:
     path = folder.fetch()
+    tokenizer: Any
     if os.path.isfile(path):
         tokenizer = PreTrainedTokenizerFast(tokenizer_file=path)
     else:

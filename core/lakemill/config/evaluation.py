@@ -73,8 +73,10 @@ class Evaluate(Section):
 
     def places(self) -> dict[str, str]:
         """Map the keys that name files to those files."""
-        entries = {"reference": [each.path for each in self.reference], "tasks": [each.path for each in self.tasks]}
-        return {f"evaluate.{key}[{n}]": path for key, paths in entries.items() for n, path in enumerate(paths) if path}
+        reference = {f"evaluate.reference[{number}]": each.path for number, each in enumerate(self.reference)}
+        return reference | {
+            f"evaluate.tasks[{number}]": each.path for number, each in enumerate(self.tasks) if each.path
+        }
 
     @field_validator("tasks")
     @classmethod

@@ -69,7 +69,7 @@ def _reference(home: Home, entry: int) -> tuple[list[ReferenceDocument], list[st
     erased, documents, flaws = Blocklist.read(home, source.name).doc_ids, {}, []
     for row in load_etl().read_documents(home, source):
         if "reason" in row:
-            flaws.append(f"{row['origin']}: {row['detail']}")
+            flaws.append(f"{row['origin']}: {row.get('detail')}")
         elif row["doc_id"] in erased:
             flaws.append(f"{row['origin']}: it was erased")
         else:

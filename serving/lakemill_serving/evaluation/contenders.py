@@ -56,7 +56,8 @@ def of_base(home: Home, record: ModelRecord | None = None) -> Contender | None:
     """The model of `model.from`, if there is one. On the Hub, it is the revision that `record`'s training took."""
     if not home.config.model.from_:
         return None
-    revision = record.fixed_inputs.get("model.from") if record else None
+    came_from_it = record and record.recipe.get("model", {}).get("from") == home.config.model.from_
+    revision = record.fixed_inputs.get("model.from") if record and came_from_it else None
     return of_folder(home, base_folder(home.config, revision), BASE_NAME)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic_core import to_json
 
+from lakemill import extras
 from lakemill.lineage.erasures import read_erasures
 from lakemill.storage import Location
 from lakemill.storage.artifacts import GeneratedText
@@ -65,6 +66,7 @@ class Scorer:
         return TextScores.of(texts, [known[key] for key in keys])
 
     def task(self, suite: TaskSuite) -> TaskScores:
+        extras.require("tasks")
         file = self._file("task", suite.content_id, version("lm_eval"))
         scores = None if self._afresh else read_hint(file, TaskScores)
         if scores is None:

@@ -14,6 +14,7 @@ os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
 
 import datasets
 import numpy as np
+from lm_eval.api.metrics import mean
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 
@@ -72,7 +73,15 @@ def named_task(settings: Task) -> tuple[LoadedTasks, TaskSuite]:
             f'Task "{settings.name}" runs the code that a model writes, which lakemill does not. Remove it.'
         )
     metric = _gate_metric(settings, tasks)
-    questions = [_question(task, row) for task in tasks for _, row in task.doc_iterator(limit=settings.limit)]
+    try:
+        questions = [_question(task, row) for task in tasks for _, row in task.doc_iterator(limit=settings.limit)]
+        for task in tasks:  # too many examples would otherwise show only after training
+            task.fewshot_context(doc=task.eval_docs[0], num_fewshot=task.config.num_fewshot)
+            task.set_fewshot_seed(SEED)
+    except Exception as error:  # a task's own code may raise anything
+        raise UsageError(
+            f'Task "{settings.name}" cannot put its questions ({first_line(error)}). Lower its num_fewshot, or remove it.'
+        ) from error
     texts = {text for task in tasks for row in task.eval_docs for text in _strings(row)}
     texts |= {f"{question.prompt} {answer}" for question in questions for answer in question.answers}
     how = [[task.task_name, str(task.VERSION), task.config.num_fewshot] for task in tasks]
@@ -129,7 +138,7 @@ def _with_examples(loaded: LoadedTasks, count: int | None) -> LoadedTasks:
 
 def _gate_metric(settings: Task, tasks: list[Any]) -> str:
     """Choose among the metrics that are a mean over questions, since only those can be paired."""
-    means = [[name for name, how in task.aggregation().items() if how.__name__ == "mean"] for task in tasks]
+    means = [[name for name, how in task.aggregation().items() if how is mean] for task in tasks]
     usable = [name for name in means[0] if all(name in others for others in means)]
     if not usable:
         raise UsageError(

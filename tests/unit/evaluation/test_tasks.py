@@ -193,6 +193,8 @@ def test_a_named_task_scores_as_in_the_harness_and_its_questions_are_kept_out_of
     assert ours.values == [sample["acc"] for sample in samples]
     assert ours.metrics["acc_norm"] == results["results"]["arc_easy"]["acc_norm,none"]
     assert {row["question"] for row in rows[10:]} <= found.texts()
+    with pytest.raises(UsageError, match="Lower its num_fewshot"):
+        suites(tasks=[{"name": "arc_easy", "num_fewshot": 6}])
 
 
 def test_a_named_task_that_is_misspelt_or_cannot_be_downloaded_says_so():
