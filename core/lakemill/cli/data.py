@@ -28,10 +28,8 @@ class TableName(StrEnum):
 @app.command()
 def preview(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A local file, or s3://bucket/key.")],
-    text_field: Annotated[
-        list[str] | None,
-        typer.Option(metavar="F", help="The field with the text; a.b is b inside a. Repeat to join. [default: text]"),
-    ] = None,
+    text_field: Annotated[str, typer.Option(metavar="F", help="The field with the text; a.b is b inside a.")] = "text",
+    join: Annotated[list[str] | None, typer.Option(metavar="F", help="A field to add to the text. Repeatable.")] = None,
     id_field: Annotated[str | None, typer.Option(metavar="F", help="The field with the key. [default: id]")] = None,
     metadata: Annotated[list[str] | None, typer.Option(metavar="F", help="A field to keep. Repeatable.")] = None,
     where: Annotated[str | None, typer.Option(metavar="SQL", help="A condition that a row must meet.")] = None,
@@ -53,13 +51,14 @@ def preview(
     from lakemill.providers.loading import load_etl
     from lakemill.storage import locate
 
-    fields = {"text_field": text_field or "text", "id_field": id_field, "metadata": metadata or [], "where": where}
+    texts = [text_field, *join] if join else text_field
+    fields = {"text_field": texts, "id_field": id_field, "metadata": metadata or [], "where": where}
     reading = {"format": format, "include": include or [], "encoding": encoding}
     csv = {"delimiter": delimiter, "quote": quote, "escape": escape}
     try:
         source = Source.model_validate({"name": "preview", "path": "/", **fields, **reading, **csv})
     except ValidationError as error:
-        problem = error.errors()[-1]
+        problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
         raise UsageError(f"--{str(problem['loc'][0]).replace('_', '-')} {message}.") from None
     _print_rows(load_etl().preview(locate(file), source), limit, as_json)

@@ -430,7 +430,7 @@ def test_preview_prints_json_lines_and_refuses_a_wrong_call(tmp_path):
 
 def test_preview_takes_the_settings_that_a_source_does(tmp_path):
     (tmp_path / "a.csv").write_text("title,body,license\nOne,'it^'s, here',mit\nTwo,b,gpl\n")
-    flags = ["--text-field=title", "--text-field=body", "--metadata=license", "--quote='", "--escape=^"]
+    flags = ["--text-field=title", "--join=body", "--metadata=license", "--quote='", "--escape=^"]
     done = lakemill("data", "preview", tmp_path / "a.csv", *flags, "--where=license = 'mit'")
     (row,) = map(json.loads, done.stdout.splitlines())
     assert (row["text"], row["metadata"]) == ("One\n\nit's, here", {"license": "mit"})
