@@ -11,7 +11,7 @@ from rich.text import Text
 
 from lakemill.cli.options import DEFAULT_CONFIG
 from lakemill.pipeline.graph import UPKEEP_HEADING
-from lakemill.wording import some_files
+from lakemill.wording import counted, some_files
 
 if TYPE_CHECKING:
     from lakemill.pipeline.runs import RunResult
@@ -121,8 +121,8 @@ def _data_facts(outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
     if (lake := outputs["ingest_lake"]).get("skipped"):
         facts["skipped"] = f"{some_files(lake['skipped_files'], lake['skipped'])}; `lakemill data report` lists more"
     if lake.get("vanished"):
-        files = some_files(lake["vanished_files"], lake["vanished"])
-        facts["deleted"] = f"{files}, whose {lake['vanished_rows']:,} rows stay in training; on_delete: drop ends that"
+        files, rows = some_files(lake["vanished_files"], lake["vanished"]), counted(lake["vanished_rows"], "row")
+        facts["deleted"] = f"{files}, with {rows} still in training; set on_delete: drop to remove such rows"
     if warnings := [warning for each in outputs.values() for warning in each.get("warnings", ())]:
         facts["warning"] = " ".join(warnings)
     return facts

@@ -7,6 +7,7 @@ from lakemill.storage.hashing import digest
 from lakemill.storage.home import Home
 from lakemill.storage.outcome import Outcome
 from lakemill.storage.records import read_hint
+from lakemill.wording import counted
 
 
 class Landed(Record):
@@ -71,8 +72,8 @@ def conclude(home: Home, result: Ingested, *, changed: bool) -> Outcome:
     else:
         summary = "rows committed earlier are new to this run" if new else "nothing new"
     if isinstance(result, LakeIngested):
-        summary += f"; {result.skipped:,} skipped" * bool(result.skipped)
-        summary += f"; {result.vanished_rows:,} rows of deleted files stay" * bool(result.vanished_rows)
+        summary += f"; {counted(result.skipped, 'file')} skipped" * bool(result.skipped)
+        summary += f"; keeping the rows of {counted(result.vanished, 'deleted file')}" * bool(result.vanished)
     summary = ". ".join([summary, *result.warnings])
     result = result.model_copy(update={"new_data": new})
     return Outcome.of(result, content_id=content_id, idle=not changed, summary=summary)

@@ -5,7 +5,7 @@ from functools import partial
 from lakemill.config.sources import Source
 from lakemill.providers.etl import HealthCheck
 from lakemill.storage.home import Home
-from lakemill.wording import some_files
+from lakemill.wording import counted, some_files
 from lakemill_etl.spark.java import find_java
 
 
@@ -60,7 +60,8 @@ def _source(home: Home, source: Source) -> str:
     if omitted.skipped:
         facts.append(f"skipped: {some_files(omitted.skipped_files, omitted.skipped)}")
     if omitted.vanished_files:
-        facts.append(f"deleted, with {omitted.vanished_rows:,} rows that stay: {some_files(omitted.vanished_files)}")
+        rows = counted(omitted.vanished_rows, "row")
+        facts.append(f"deleted, with {rows} still in training: {some_files(omitted.vanished_files)}")
     return ". ".join(["; ".join(facts), *needed_extras(source, listing)])
 
 

@@ -31,4 +31,4 @@ def test_a_table_inside_a_lake_on_s3_gives_its_live_rows_and_the_summary_names_t
         summary = lakemill("run", "--until", "ingest_lake", "-c", pipeline.save()).stdout
     found = {(row["key"], row["metadata"]["site"]) for row in pipeline.rows("raw")}
     assert found == {(row["id"], row["site"]) for row in live_rows(table)} | {("note.txt", None)} and len(found) == 9
-    assert "1 file (logo.png)" in summary and "1 file (note.txt), whose 1 rows stay in training" in summary
+    assert "1 file (logo.png)" in summary and "1 file (note.txt), with 1 row still in training" in summary

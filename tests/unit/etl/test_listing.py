@@ -141,7 +141,9 @@ def test_skipped_and_deleted_files_show_in_the_outputs_the_report_doctor_and_tra
     page = render(pipeline.home, pipeline.outcomes)
     assert "&lt;photo&gt;.png" in page and "1 file, whose 2 rows stay in training" in page
     diagnosis = health_checks(pipeline.home)["source docs"]()
-    assert "skipped: 2 files (<photo>.png, " in diagnosis and "2 rows that stay: 1 file (gone.jsonl)" in diagnosis
+    assert (
+        "skipped: 2 files (<photo>.png, " in diagnosis and "2 rows still in training: 1 file (gone.jsonl)" in diagnosis
+    )
     assert [trace_document(pipeline.home, key).file_deleted for key in ("d0", "d3")] == [False, True]
     assert trace_document(pipeline.home, "<photo>.png").fate == "skipped"
     write_jsonl(gone, documents(2, 3))
