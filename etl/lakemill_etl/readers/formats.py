@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from lakemill import extras
 
@@ -37,7 +38,6 @@ FORMATS = {
 }
 ARCHIVES = ("zip", "tar")
 
-_BY_SUFFIX = {suffix: name for name, each in FORMATS.items() for suffix in each.suffixes.split()}
 _COMPRESSION = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _NEVER_TEXT = re.compile(
     "png|jpe?g|gif|webp|bmp|tiff?|ico|heic|pdf|mp[34]|wav|mov|avi|7z|rar|docx?|xlsx?|pptx?|woff2?|ttf|pyc"
@@ -52,10 +52,15 @@ _MARKER = re.compile(
 def format_of(name: str, configured: str = "auto") -> str | None:
     """Return the format that a file is read in, or None if it is skipped. In an archive, `configured` is its files'."""
     _, dot, suffix = _COMPRESSION.sub("", name.lower()).rpartition(".")
-    named = _BY_SUFFIX.get(suffix) if dot else None
+    named = _format_with(suffix) if dot else None
     if configured in ("auto", named) or named in ARCHIVES:
         return named
     return None if dot and _NEVER_TEXT.fullmatch(suffix) else configured
+
+
+@lru_cache(maxsize=1024)
+def _format_with(suffix: str) -> str | None:
+    return next((name for name, each in FORMATS.items() if suffix in each.suffixes.split()), None)
 
 
 def missing_extra(kind: str) -> str | None:

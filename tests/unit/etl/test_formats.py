@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import time
 import zipfile
 from functools import partial
@@ -22,11 +23,13 @@ from pyarrow import orc
 from lakemill import extras
 from lakemill.errors import UsageError
 from lakemill.storage import locate
+from lakemill_etl import readers
 from lakemill_etl.readers import pdf_rows, read_file
-from lakemill_etl.readers.formats import FORMATS, format_of
+from lakemill_etl.readers.formats import FORMATS, Format, format_of
 from lakemill_etl.readers.rows import ReadOptions
 from support.etl import Pipeline
 from support.files import fates, pdf, previewed, saved, warc, warc_record, web_page, word, workbook, zipped
+from support.wheel import CHECKOUT
 
 RECORDS = [
     {"id": 1, "title": "One", "text": "café", "license": "mit"},
@@ -251,6 +254,16 @@ def test_a_named_format_reads_odd_names_and_its_own_suffix_but_no_other_document
     assert [format_of(name, "lines") for name in ("a.log.gz", "a.pdf", "a.xlsx")] == ["lines", None, None]
     suffixes = [suffix for each in FORMATS.values() for suffix in each.suffixes.split()]
     assert len(set(suffixes)) == len(suffixes)
+
+
+def test_the_reader_in_the_docs_needs_only_its_module_and_its_line(read, tmp_path, monkeypatch):
+    section = (CHECKOUT / "docs" / "extending.md").read_text().partition("## A reader")[2]
+    module, line = re.findall(r"```python\n(.*?)```", section, re.S)[:2]
+    (tmp_path / "subtitle_rows.py").write_text(module)
+    monkeypatch.setattr(readers, "__path__", [*readers.__path__, str(tmp_path)])
+    monkeypatch.setitem(FORMATS, *eval(f"{{{line}}}", {"Format": Format}).popitem())
+    subtitles = "1\r\n00:00:01,000 --> 00:00:02,000\r\nÇa va ?\r\n".encode("utf-16")
+    assert fates(read("films.zip", zipped({"a.srt.gz": gzip.compress(subtitles)}))) == ["Ça va ?\n"]
 
 
 def test_spark_ingests_a_lake_of_every_kind_beside_strays_and_says_what_it_left_out(tmp_path):
