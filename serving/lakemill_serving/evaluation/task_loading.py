@@ -80,7 +80,8 @@ def named_task(settings: Task) -> tuple[LoadedTasks, TaskSuite]:
             task.set_fewshot_seed(SEED)
     except Exception as error:  # a task's own code may raise anything
         raise UsageError(
-            f'Task "{settings.name}" cannot put its questions ({first_line(error)}). Lower its num_fewshot, or remove it.'
+            f'Task "{settings.name}" cannot put its questions ({first_line(error)}). '
+            "Lower its num_fewshot, or remove it."
         ) from error
     texts = {text for task in tasks for row in task.eval_docs for text in _strings(row)}
     texts |= {f"{question.prompt} {answer}" for question in questions for answer in question.answers}

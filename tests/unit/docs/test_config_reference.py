@@ -15,6 +15,7 @@ from lakemill.config.section import Section
 ROOT = Path(__file__).parents[3]
 reference = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "config_reference.py")))
 SMALLEST = {"name": "a", "sources": [{"name": "a", "path": "/lake"}]}
+SMALLEST_ENTRIES = {"evaluate.reference": {"path": "/general"}, "evaluate.tasks": {"name": "piqa"}}
 
 
 def documented():
@@ -61,15 +62,23 @@ def test_a_key_without_a_description_is_refused():
 
 
 def with_value(key, value):
+    section, _, name = key.rpartition(".")
+    if section in SMALLEST_ENTRIES:
+        return with_value(section, [SMALLEST_ENTRIES[section] | {name: value}])
     for part in reversed(key.split(".")):
         value = {part: value}
     return Config.model_validate(SMALLEST | value)
 
 
+def without(key):
+    section = key.rpartition(".")[0]
+    return with_value(section, [SMALLEST_ENTRIES[section]]) if section in SMALLEST_ENTRIES else Config(**SMALLEST)
+
+
 def test_setting_a_key_to_its_listed_default_changes_nothing():
     for key, (_, default, _) in documented().items():
         if default.startswith("`") and not key.startswith("sources."):
-            assert with_value(key, yaml.safe_load(default.strip("`"))) == Config.model_validate(SMALLEST), key
+            assert with_value(key, yaml.safe_load(default.strip("`"))) == without(key), key
 
 
 def test_the_listed_limits_are_the_ones_enforced():
