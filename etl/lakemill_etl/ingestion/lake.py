@@ -214,6 +214,7 @@ class LakeUpdate:
             generation=earlier.generation if has_same_text else generation,
             accepted=tally.accepted,
             text_bytes=text_bytes,
+            not_matching=tally.not_matching,
             has_field=any(result.has_field for result in results),
             columns=tally.columns_had(self._options),
             skipped=len(skipped),

@@ -33,6 +33,7 @@ class InputProgress(Record):
     accepted: int = 0
     text_bytes: int = 0
     version: str = ""  # files: names the file's version and the settings that it was read with
+    not_matching: int = 0  # files: the rows that `where` left out
     has_field: bool = False  # files: its documents came from the text field
     columns: list[str] = []  # which of the columns that the settings name its rows have had
     skipped: int = 0  # files: how many of its parts were not read, such as an archive's images
@@ -145,5 +146,6 @@ def landed(raw: Table, ledger: Ledger) -> Landed:
         snapshot_id=raw.metadata.current_snapshot_id,
         accepted=ledger.accepted,
         text_bytes=sum(item.text_bytes for item in inputs),
+        not_matching=sum(item.not_matching for item in inputs),
         generation=max((item.generation for item in inputs), default=0),
     )

@@ -18,6 +18,7 @@ class Landed(Record):
     accepted: int
     text_bytes: int
     generation: int  # the newest among its rows
+    not_matching: int = 0  # files and tables: the rows that `where` left out
     ends: dict[str, int] | None = None  # topics: each input's next offset, since `stream` may have added more rows
     offsets: dict[str, int] | None = None  # topics: the same, by partition
 
@@ -74,6 +75,6 @@ def conclude(home: Home, result: Ingested, *, changed: bool) -> Outcome:
     if isinstance(result, LakeIngested):
         summary += f"; {counted(result.skipped, 'file')} skipped" * bool(result.skipped)
         summary += f"; keeping the rows of {counted(result.vanished, 'deleted file')}" * bool(result.vanished)
-    summary = ". ".join([summary, *result.warnings])
+    summary = f"{summary}. {' '.join(result.warnings)}" if result.warnings else summary
     result = result.model_copy(update={"new_data": new})
     return Outcome.of(result, content_id=content_id, idle=not changed, summary=summary)

@@ -45,7 +45,7 @@ def rejections(tables: Tables) -> Counter[tuple[str, str]]:
     return counts
 
 
-def funnel(accepted: int, rejected: int, dropped: Counter[str]) -> list[Step]:
+def funnel(accepted: int, rejected: int, not_matching: int, dropped: Counter[str]) -> list[Step]:
     named = {*rules.ON_REQUEST, *rules.DUPLICATES, "contaminated"}
     losses = {
         "After updates and exclusions": sum(dropped[reason] for reason in rules.ON_REQUEST),
@@ -54,7 +54,9 @@ def funnel(accepted: int, rejected: int, dropped: Counter[str]) -> list[Step]:
         "After exact duplicates": dropped["exact_duplicate"],
         "After near-duplicates": dropped["near_duplicate"],
     }
-    steps = [Step("Rows read", accepted + rejected), Step("Accepted as documents", accepted, rejected)]
+    steps = [Step("Rows read", accepted + rejected + not_matching)]
+    steps += [Step("Chosen by where", accepted + rejected, not_matching)] if not_matching else []
+    steps.append(Step("Accepted as documents", accepted, rejected))
     for name, lost in losses.items():
         if lost:
             steps.append(Step(name, steps[-1].left - lost, lost))

@@ -41,6 +41,8 @@ def render(home: Home, outcomes: Mapping[str, Outcome]) -> str:
     curated, tables = outcomes[CurationResult.stage].read(CurationResult), Tables(home)
     shards = outcomes[Tokenized.stage].read(Tokenized).shards if Tokenized.stage in outcomes else []
     findings, rejected = curated.findings, figures.rejections(tables)
+    lake = outcomes[LakeIngested.stage].read(LakeIngested) if LakeIngested.stage in outcomes else None
+    not_matching = sum(source.not_matching for source in lake.sources.values()) if lake else 0
     # Rows that someone asked to remove are not put on show.
     examples = [each for drops in findings.drops if drops.reason not in rules.ON_REQUEST for each in drops.examples]
     documents, tokens = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
@@ -56,9 +58,9 @@ def render(home: Home, outcomes: Mapping[str, Outcome]) -> str:
         name=home.config.name,
         curated=curated,
         findings=findings,
-        funnel=figures.funnel(curated.input, rejected.total(), Counter(curated.dropped)),
+        funnel=figures.funnel(curated.input, rejected.total(), not_matching, Counter(curated.dropped)),
         rejected=rejected.most_common(),
-        lake=outcomes[LakeIngested.stage].read(LakeIngested) if LakeIngested.stage in outcomes else None,
+        lake=lake,
         texts=excerpts(tables, examples + [cluster.kept for cluster in findings.clusters], _EXCERPT_CHARACTERS),
         withheld=rules.ON_REQUEST,
         documents=documents,

@@ -1,6 +1,7 @@
 """Metadata and `where`, from a lake into `raw` and `curated`."""
 
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,6 +9,7 @@ import pytest
 
 from lakemill.errors import UsageError
 from lakemill_etl.maintenance.compaction import merge_small_files
+from lakemill_etl.report.page import render
 from lakemill_etl.tables.store import Tables
 from support.duck import iceberg_rows
 from support.etl import KEEP_ALL, Pipeline, documents, stage, write_jsonl
@@ -50,6 +52,10 @@ def test_every_row_is_accepted_rejected_or_not_matching_and_a_new_condition_read
     pipeline.source["where"] = "license = 'gpl' OR license IS NULL AND text LIKE 'A%'"
     pipeline.run("curate")
     assert licences(pipeline) == {"d2": "gpl", "d3": "gpl", "d4": "gpl", "notes.md": None}
+    write_jsonl(pipeline.lake / "c.jsonl", licensed(2, "mit", 8))
+    pipeline.run("curate")
+    step = render(pipeline.home, pipeline.outcomes).partition("Chosen by where")[2]
+    assert re.findall(r'"n">(\d+)<', step)[:2] == ["4", "9"]  # of all 13 rows, and not only the latest run's
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
