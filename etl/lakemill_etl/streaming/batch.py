@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -36,6 +36,15 @@ _Stored = tuple[ConsumerRecord, str | None, ParsedDocument, str | None]  # with 
 FindRows = Callable[[Collection[str]], Iterable[pa.Table]]  # gives the committed rows that have these update keys
 
 
+class _Run(NamedTuple):
+    """Some of one partition's messages, with what goes into `raw` for each."""
+
+    messages: Sequence[ConsumerRecord]
+    keys: Sequence[str | None]
+    rows: Sequence[ParsedDocument]
+    field_sizes: Sequence[str | None]
+
+
 @dataclass
 class _Columns:
     """The rows for `raw`, by column. Texts become Arrow at once, so that the next poll reuses their memory."""
@@ -50,15 +59,9 @@ class _Columns:
     metadata: list[str | None] = field(default_factory=list)
     field_sizes: list[str | None] = field(default_factory=list)
 
-    def extend(
-        self,
-        name: str,
-        messages: Collection[ConsumerRecord],
-        keys: Iterable[str | None],
-        rows: Collection[ParsedDocument],
-        field_sizes: Iterable[str | None],
-    ) -> int:
+    def extend(self, name: str, run: _Run) -> int:
         """Append one partition's rows, and return the size of their text."""
+        messages, keys, rows, field_sizes = run
         _, doc_ids, value_ids, texts, metadata, *_ = zip(*rows, strict=True)
         self.texts.append(pa.array(texts, pa.large_binary()).view(pa.large_string()))
         self.doc_ids += doc_ids
@@ -124,7 +127,7 @@ class MessageBatch:
         keys, rows = self._reader.keys(messages), list[Any](map(self._reader.read, messages))
         if self._reader.options.is_plain and not self._blocklist and set(map(type, rows)) == {ParsedDocument}:
             self.tally.accepted += len(rows)
-            self._store(name, messages, keys, rows, [None] * len(rows))
+            self._store(name, _Run(messages, keys, rows, [None] * len(rows)))
         else:
             self._sort_out(name, messages, keys, rows)
 
@@ -196,18 +199,11 @@ class MessageBatch:
                     self.tally.note_columns(row.lacking)
                 stored.append((message, key, row, sizes))
         if stored:
-            self._store(name, *zip(*stored, strict=True))
+            self._store(name, _Run(*zip(*stored, strict=True)))
         return stored
 
-    def _store(
-        self,
-        name: str,
-        messages: Sequence[ConsumerRecord],
-        keys: Sequence[str | None],
-        rows: Sequence[ParsedDocument],
-        field_sizes: Sequence[str | None],
-    ) -> None:
-        size = self._raw.extend(name, messages, keys, rows, field_sizes)
+    def _store(self, name: str, run: _Run) -> None:
+        size, messages, rows = self._raw.extend(name, run), run.messages, run.rows
         self._stored[name] += len(rows)
         self._text_bytes[name] += size
         self._last_stored[name] = max(messages[-1].offset, self._last_stored.get(name, 0))
