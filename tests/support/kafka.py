@@ -14,6 +14,9 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 _POINTER = ctypes.c_void_p
+_RECORD = b"\0\0\0" + b"\x08" + struct.pack(">hh", 0, 1) + b"\x0c" + struct.pack(">hi", 0, 0) + b"\0"
+# A control batch of one record, from its attributes on: what its checksum covers.
+COMMIT_MARKER = struct.pack(">hiqqqhii", 0x30, 0, 0, 0, 1, 0, -1, 1) + bytes([2 * len(_RECORD)]) + _RECORD
 
 
 def _librdkafka():
@@ -100,7 +103,7 @@ class Topic:
             producer.commit_transaction()
         else:
             self.send([(partition, None, value)])
-            self.write_commit_marker(partition)
+            self._write_commit_marker(partition)
 
     def watermarks(self, partition):
         return self._ask(
@@ -140,15 +143,9 @@ class Topic:
         assert producer.flush(60) == 0
         self._sent += messages
 
-    def write_commit_marker(self, partition, *, compacted=False):
-        """The mock writes no markers, but stores any batch that it is sent. This is a Produce request, version 3.
-
-        Compaction takes the record out of an old marker's batch, and leaves the batch.
-        """
-        record = b"\0\0\0" + b"\x08" + struct.pack(">hh", 0, 1) + b"\x0c" + struct.pack(">hi", 0, 0) + b"\0"
-        body = struct.pack(">hiqqqhii", 0x30, 0, 0, 0, 1, 0, -1, 1) + bytes([2 * len(record)]) + record
-        body = body[:36] + struct.pack(">i", 0) if compacted else body
-        batch = struct.pack(">qiibI", 0, len(body) + 9, 0, 2, crc32c.crc32c(body)) + body
+    def _write_commit_marker(self, partition):
+        """The mock writes no markers, but stores any batch that it is sent. This is a Produce request, version 3."""
+        batch = struct.pack(">qiibI", 0, len(COMMIT_MARKER) + 9, 0, 2, crc32c.crc32c(COMMIT_MARKER)) + COMMIT_MARKER
         request = struct.pack(">hhihhhiih", 0, 3, 1, -1, -1, 1, 5000, 1, len(self.name)) + self.name.encode()
         request += struct.pack(">iii", 1, partition, len(batch)) + batch
         host, port = self.servers.split(":")

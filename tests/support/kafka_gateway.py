@@ -1,4 +1,4 @@
-"""What the mock Kafka cluster lacks, put in front of it: TLS and SASL, and a topic's settings."""
+"""What the mock Kafka cluster lacks, put in front of it: TLS and SASL, a topic's settings, and compacted markers."""
 
 import socket
 import socketserver
@@ -7,6 +7,10 @@ import struct
 import subprocess
 import threading
 from contextlib import contextmanager, suppress
+
+import crc32c
+
+from support.kafka import COMMIT_MARKER
 
 _API_VERSIONS, _HANDSHAKE, _AUTHENTICATE, _REFUSED = 18, 17, 36, 58
 _DESCRIBE_CONFIGS = 32
@@ -60,20 +64,12 @@ def sasl_gateway(mock, folder, mechanism, accepts, greeting=b""):
         ):
             relay(client, broker)
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handle) as gateway:
-        gateway.daemon_threads = True
-        threading.Thread(target=gateway.serve_forever, daemon=True).start()
-        mock.advertise(gateway.server_address[1])
-        try:
-            yield f"127.0.0.1:{gateway.server_address[1]}", certificate
-        finally:
-            gateway.shutdown()
+    with _in_front_of(mock, handle) as address:
+        yield address, certificate
 
 
-@contextmanager
 def describing_gateway(mock, topic, settings):
     """Yields the address of a gateway that answers DescribeConfigs, version 2, with what `settings` then holds."""
-    host, port = mock.servers.split(":")
 
     def string(text):
         return struct.pack(">h", len(text)) + text.encode()
@@ -84,22 +80,54 @@ def describing_gateway(mock, topic, settings):
         )
         return struct.pack(">iihhb", 0, 1, 0, -1, 2) + string(topic) + struct.pack(">i", len(settings)) + entries
 
+    def reply(request, ask_broker):
+        api, version, correlation = struct.unpack(">hh4s", request[:8])
+        if api == _DESCRIBE_CONFIGS:
+            assert version == 2
+            return correlation + described()
+        answer = ask_broker()
+        if api == _API_VERSIONS and version < 3:
+            count, offered = struct.unpack(">i", answer[6:10])[0], struct.pack(">hhh", _DESCRIBE_CONFIGS, 2, 2)
+            return answer[:6] + struct.pack(">i", count + 1) + offered + answer[10:]
+        return answer
+
+    return _plain_gateway(mock, reply)
+
+
+def compacting_gateway(mock):
+    """Yields the address of a gateway that takes the record out of each commit marker's batch, as compaction does.
+
+    The mock would not store such a batch. The spare bytes become the start of a batch that the fetch has cut short.
+    """
+    empty = COMMIT_MARKER[:36] + struct.pack(">i", 0)
+    cut_short = struct.pack(">qi", 0, 1 << 30).ljust(len(COMMIT_MARKER) - len(empty), b"\2")
+
+    def reply(request, ask_broker):
+        before, marker, after = ask_broker().partition(COMMIT_MARKER)
+        header = struct.pack(">iibI", len(empty) + 9, 0, 2, crc32c.crc32c(empty))
+        return before[: -len(header)] + header + empty + cut_short + after if marker else before
+
+    return _plain_gateway(mock, reply)
+
+
+def _plain_gateway(mock, reply):
+    host, port = mock.servers.split(":")
+
     def handle(client, *_):
-        with suppress(OSError, TypeError), socket.create_connection((host, int(port))) as broker:
+        def ask_broker():
+            broker.sendall(_framed(request))
+            return _receive(answers)
+
+        with suppress(OSError, TypeError, AttributeError), socket.create_connection((host, int(port))) as broker:
             requests, answers = client.makefile("rb"), broker.makefile("rb")
             while request := _receive(requests):
-                api, version, correlation = struct.unpack(">hh4s", request[:8])
-                if api == _DESCRIBE_CONFIGS:
-                    assert version == 2
-                    answer = correlation + described()
-                else:
-                    broker.sendall(_framed(request))
-                    answer = _receive(answers)
-                if api == _API_VERSIONS and version < 3:
-                    count, offered = struct.unpack(">i", answer[6:10])[0], struct.pack(">hhh", _DESCRIBE_CONFIGS, 2, 2)
-                    answer = answer[:6] + struct.pack(">i", count + 1) + offered + answer[10:]
-                client.sendall(_framed(answer))
+                client.sendall(_framed(reply(request, ask_broker)))
 
+    return _in_front_of(mock, handle)
+
+
+@contextmanager
+def _in_front_of(mock, handle):
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handle) as gateway:
         gateway.daemon_threads = True
         threading.Thread(target=gateway.serve_forever, daemon=True).start()

@@ -14,7 +14,7 @@ from lakemill_etl.integrity.rereading import recover
 from support.etl import KEEP_ALL, Pipeline, health_checks
 from support.kafka import Topic
 from support.kafka_companions import Registry, serving
-from support.kafka_gateway import sasl_gateway
+from support.kafka_gateway import compacting_gateway, sasl_gateway
 from support.sparkless import sparkless
 
 UNCHANGED = "__debezium_unavailable_value"
@@ -254,12 +254,15 @@ def test_framed_values_are_never_taken_for_text(pipeline, topic, value):
 
 
 def test_control_batches_that_compaction_has_emptied_are_passed(pipeline, topic):
-    for body in ("Before", "After"):
-        topic.send([(0, None, plain({"body": body}))])
-        topic.write_commit_marker(0, compacted=True)
-    topic.send([(0, None, plain({"body": "Last"}))])
-    ingest(pipeline)
-    assert pipeline.column("raw", "text") == ["Before", "After", "Last"]
+    for body in ("Before", "After", "Last"):
+        topic.send_in_transaction(0, plain({"body": body}))
+    with compacting_gateway(topic.mock) as topic.settings["bootstrap_servers"]:
+        ingest(pipeline)
+    assert [(row["position"], row["text"]) for row in pipeline.rows("raw")] == [
+        (0, "Before"),
+        (2, "After"),
+        (4, "Last"),
+    ]
 
 
 def test_oauth_tokens_are_fetched_as_the_config_says(pipeline, topic, tmp_path):
