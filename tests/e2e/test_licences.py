@@ -122,6 +122,8 @@ def test_erasing_by_a_condition_removes_the_rows_with_their_metadata(config):
     assert cli(config, "erase", "--where=license IS NULL")["documents"] == 0  # not those of the first reading
     assert cli(config, "erase", "--where=license = 'gpl'")["documents"] == 20  # gone from the lake, but in shards
     assert files_holding(home, AUTHOR)
+    log = next(home.glob("pipelines/*/runs/*")) / "task.log"
+    log.write_text(f"ValueError: invalid literal for int() with base 10: '{AUTHOR}'")  # as from a filter
     result = cli(config, "erase", f"--where=author = '{AUTHOR}' AND source = 'docs'", "--yes")
     assert {row["key"] for row in result["rows"]} == {"d3"}
     assert files_holding(home, AUTHOR) == []

@@ -28,7 +28,7 @@ PLAIN = {"curate": {"filters": "none", "dedup": "exact"}, "tokenizer": {"vocab_s
 
 
 def message(key, text):
-    return 0, key.encode(), json.dumps({"text": text}).encode()
+    return 0, key.encode(), json.dumps({"text": text, "title": text}).encode()
 
 
 def run_data_stages(pipeline):
@@ -37,7 +37,7 @@ def run_data_stages(pipeline):
 
 def test_a_running_stream_blocks_what_was_erased_and_no_earlier_version_comes_back(tmp_path):
     with Topic() as topic:
-        source = {"name": "feed", "kafka": topic.settings | {"keyed": True}}
+        source = {"name": "feed", "kafka": topic.settings | {"keyed": True}, "metadata": ["title"]}
         pipeline = Pipeline(tmp_path, sources=[source], ingest={"commit_seconds": 0.1}, **PLAIN)
         topic.send([message(f"other-{n}", f"Text number {n}.") for n in range(5)])
         topic.send([message("updated", "A first draft."), message("updated", f"Now by {SECRET}.")])

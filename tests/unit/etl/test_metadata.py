@@ -6,6 +6,7 @@ import re
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyiceberg.catalog.sql import SqlCatalog
 
 from lakemill.errors import UsageError
 from lakemill_etl.maintenance.compaction import merge_small_files
@@ -73,6 +74,19 @@ def test_a_column_that_no_row_has_is_refused_with_those_that_exist(pipeline, suf
     with pytest.raises(UsageError, match=rf'column "licence" \(found: id, text, license\). Correct sources\[0\].{key}'):
         pipeline.ingest()
     assert pipeline.rows("raw") == []
+
+
+def test_an_iceberg_tables_rows_are_chosen_and_described_too(pipeline):
+    uri, rows = (
+        f"sqlite:///{pipeline.folder}/theirs.db",
+        pa.Table.from_pylist(licensed(1, "mit") + licensed(2, "gpl", 1)),
+    )
+    catalog = SqlCatalog("lakemill", uri=uri, warehouse=f"file://{pipeline.folder}/theirs")
+    catalog.create_namespace("web")
+    catalog.create_table("web.pages", rows.schema).append(rows)
+    pipeline.source.update(path=None, iceberg={"table": "web.pages", "catalog": {"uri": uri}}, where="license <> 'gpl'")
+    assert pipeline.ingest().outputs["not_matching"] == 2
+    assert licences(pipeline, "raw") == {"d0": "mit"}
 
 
 def test_a_later_file_without_the_column_is_left_out_as_in_a_rebuild(pipeline):
