@@ -91,20 +91,26 @@ def not_computed(name: str, metric: str, against: str, cause: str) -> Check:
 
 
 def paired_interval(changes: np.ndarray, tail: float) -> tuple[float, float]:
-    """Bound the mean of the questions' changes. The truth lies beyond each bound with the probability `tail`.
+    """Bound the mean of the questions' changes. The truth lies beyond each bound with the probability `tail`, or less.
 
-    Where answers are right or wrong, this is McNemar's exact test: a binomial interval over the questions that changed.
-    Other scores get Student's paired interval.
+    Where answers are right or wrong, the mean is the share of questions that change, times the balance of gains among
+    those. Each gets an exact interval, so zero lies outside just when McNemar's exact test says so. Other scores get
+    Student's paired interval.
     """
     count = len(changes)
     if count == 1 or np.isin(changes, (-1, 0, 1)).all():
-        gained, lost = np.count_nonzero(changes > 0), np.count_nonzero(changes < 0)
-        low = betaincinv(gained, lost + 1, tail) if gained else 0.0
-        high = betaincinv(gained + 1, lost, 1 - tail) if lost else 1.0
-        changed = np.abs(changes).mean()
-        return float(changed * (2 * low - 1)), float(changed * (2 * high - 1))
+        gained, changed = np.count_nonzero(changes > 0), np.count_nonzero(changes)
+        shares, gains = _binomial_interval(changed, count, tail), _binomial_interval(gained, changed, tail)
+        return min(share * (2 * gains[0] - 1) for share in shares), max(share * (2 * gains[1] - 1) for share in shares)
     margin = stdtrit(count - 1, 1 - tail) * changes.std(ddof=1) / math.sqrt(count)
     return float(changes.mean() - margin), float(changes.mean() + margin)
+
+
+def _binomial_interval(hits: int, trials: int, tail: float) -> tuple[float, float]:
+    """Bound a probability by Clopper and Pearson's method."""
+    low = betaincinv(hits, trials - hits + 1, tail) if hits else 0
+    high = betaincinv(hits + 1, trials - hits, 1 - tail) if hits < trials else 1
+    return float(low), float(high)
 
 
 def _text_check(name: str, a: TextScores, b: TextScores, against: str, gate: Gate) -> Check:

@@ -110,3 +110,10 @@ def test_of_200_pairs_of_equally_good_models_about_one_in_twenty_at_most_is_refu
     assert sum(refused(0) for _ in range(200)) <= 11
     if questions >= 500:
         assert sum(refused(0.1) for _ in range(50)) >= 45
+
+
+@pytest.mark.parametrize(("gain", "loss"), [(0, 0.02), (0.05, 0.05), (0.1, 0.3), (0.02, 0.001)])
+def test_a_tasks_interval_holds_the_true_change(gain, loss):
+    draws = np.random.default_rng(0).choice([1, -1, 0], (400, 60), p=[gain, loss, 1 - gain - loss])
+    low, high = np.array([checks.paired_interval(changes, 0.05) for changes in draws]).T
+    assert np.mean(low > gain - loss) <= 0.05 >= np.mean(high < gain - loss)
