@@ -41,7 +41,7 @@ class ModelFolder:
         try:
             return str(locate(self.place, self.s3).fetch())
         except FileNotFoundError:
-            raise UsageError(f"{self.place} does not exist. {WHAT_NAMES_A_MODEL}") from None
+            raise UsageError(f"{self.place} is not a model folder: it does not exist. {WHAT_NAMES_A_MODEL}") from None
 
     def content_id(self) -> str:
         """Hash the commit on the Hub, or else the files' sizes and versions. No weight is read."""

@@ -59,7 +59,7 @@ def _pin(run: Run, stages: dict[str, Stage[Any]]) -> list[str]:
     for name, stage in stages.items():
         pinned = stage.pin(run.home)
         pins[name] = stage.pin_format.dump_python(pinned, mode="json")
-        warnings += stage.warnings(pinned)
+        warnings += stage.warnings(run.home, pinned)
     if has_suites(run.home) and any(stage.needs_suites for stage in stages.values()):
         suites = read_suites(run.home)
         pins[SUITES_PIN] = suites.model_dump(mode="json")

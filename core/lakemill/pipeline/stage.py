@@ -82,8 +82,8 @@ class Stage(ABC, Generic[PinT]):
         """Check what can be checked when the run begins, and fix the inputs that could change before this stage."""
         return cast(PinT, None)
 
-    def warnings(self, pinned: PinT) -> list[str]:
-        """Say what `pin` found that does not stop the run. `prepare` logs it, and the closing summary repeats it."""
+    def warnings(self, home: Home, pinned: PinT) -> list[str]:
+        """Say what is risky in a run that `pin` lets begin. `prepare` logs it, and the closing summary repeats it."""
         return []
 
     @abstractmethod

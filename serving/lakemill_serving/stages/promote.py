@@ -103,7 +103,7 @@ def _verdict(
         return _replace_erased(context, registry, version, champion)
     verdict = _compare(context, registry, version, champion)
     if verdict.promoted:
-        _check_files(registry, version)
+        _check_loads(registry, version)
     if version.erased and verdict.promoted:
         reason = f"{verdict.reason} It is marked erased, which retrain.allow_erased_parent allows."
         return verdict.model_copy(update={"reason": reason})
@@ -118,7 +118,7 @@ def _replace_erased(context: StageContext[None], registry: Registry, version: Ve
         raise
     except LakemillError as error:
         verdict = Verdict(promoted=False, reason=f"They could not be compared. {error}"[:2000])
-    _check_files(registry, version)
+    _check_loads(registry, version)
     reason = f"Version {champion.number} has read erased documents, and this one has not. {verdict.reason}"
     return verdict.model_copy(update={"promoted": True, "reason": reason})
 
@@ -136,10 +136,12 @@ def _compare(context: StageContext[None], registry: Registry, version: Version, 
     return Verdict.of(comparison.judgement, champion.number if champion else None, page)
 
 
-def _check_files(registry: Registry, version: Version) -> None:
+def _check_loads(registry: Registry, version: Version) -> None:
     """Refuse to ship a version whose files in MLflow are damaged. Its scores came from the cache, and not from them."""
-    with registry.weights(version):
-        pass
+    from lakemill_serving.devices import best_device
+    from lakemill_serving.loading import load_version
+
+    load_version(registry, version, device=best_device(), precision=registry.home.config.evaluate.precision)
 
 
 def _publish(context: StageContext[None], registry: Registry, version: Version, verdict: Verdict) -> None:

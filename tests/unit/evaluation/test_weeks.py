@@ -119,7 +119,7 @@ def test_a_champion_and_the_base_model_are_scored_only_on_what_is_new(weeks):
     pipeline.week(adapted(0.05))
     with mock.patch.object(loading, "load_folder", wraps=loading.load_folder) as load:
         assert pipeline.week(adapted(0.1))["promoted"]
-    assert [call.args[1] for call in load.call_args_list] == [f"{pipeline.registry.name} version 2"]
+    assert {call.args[1] for call in load.call_args_list} == {f"{pipeline.registry.name} version 2"}
 
     old, pipeline.held_out = pipeline.held_out, shouted(0, 26)
     with mock.patch.object(scoring, "score_texts", wraps=scoring.score_texts) as score:

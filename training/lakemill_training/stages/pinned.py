@@ -12,7 +12,6 @@ class Pinned(Record):
     origin: Origin | None
     origin_id: str | None  # the Hub commit, or the folder's content id
     indexed: dict[str, str]  # each indexed source's content id
-    warnings: list[str] = []
 
     def identity(self) -> dict[str, Any]:
         """Return the content ids that enter the stage's fingerprint."""

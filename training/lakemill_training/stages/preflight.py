@@ -50,7 +50,12 @@ def pin(home: Home) -> Pinned:
         model = _designed(config)
     warn_if_too_large(config, model)
     indexed = {each.name: pin_shard(home, each.name, each.indexed) for each in config.sources if each.indexed}
-    return Pinned(origin=origin, origin_id=origin_id, indexed=indexed, warnings=list(cautions(config, model)))
+    return Pinned(origin=origin, origin_id=origin_id, indexed=indexed)
+
+
+def warnings(home: Home, pinned: Pinned) -> list[str]:
+    model = pinned.origin.architecture(home.locate) if pinned.origin else _designed(home.config)
+    return list(cautions(home.config, model))
 
 
 def _folder_id(home: Home, origin: Origin, model: Architecture) -> str:

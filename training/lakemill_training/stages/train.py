@@ -26,8 +26,10 @@ class TrainModel(CachedStage[Pinned]):
 
         return preflight.pin(home)
 
-    def warnings(self, pinned: Pinned) -> list[str]:
-        return pinned.warnings
+    def warnings(self, home: Home, pinned: Pinned) -> list[str]:
+        from lakemill_training.stages import preflight
+
+        return preflight.warnings(home, pinned)
 
     def identity(self, context: StageContext[Pinned]) -> dict[str, Any]:
         config = context.config
