@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from functools import cache
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment
+
+from lakemill_serving.templating import page_environment
 
 _BLUE, _RED = (33, 102, 172), (178, 24, 43)
 _CATEGORIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7b52ab", "#8c6d31", "#b5b800")
@@ -16,13 +18,7 @@ def render(template: str, report: object) -> str:
 
 @cache
 def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = page_environment(__package__)
     environment.filters |= {"shade": _shade, "peak": _peak, "category": _category, "visible": _visible}
     return environment
 

@@ -1,13 +1,12 @@
 """The comparison page: one HTML file that runs no script and loads nothing. Every value in it is escaped."""
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from lakemill.storage.home import Home
 from lakemill.storage.suites import Suites
 from lakemill_serving.evaluation.scores import TaskScores
 from lakemill_serving.release import changes
 from lakemill_serving.release.gate import Comparison
 from lakemill_serving.release.trends import trends
+from lakemill_serving.templating import page_environment
 
 
 def comparison_page(home: Home, suites: Suites, comparison: Comparison, *, decides: bool) -> str:
@@ -21,14 +20,8 @@ def comparison_page(home: Home, suites: Suites, comparison: Comparison, *, decid
         before, after = a and a.tasks[suite.name], b.tasks[suite.name]
         if isinstance(before, TaskScores) and isinstance(after, TaskScores):
             questions.append(changes.in_task(suite, before, after))
-    environment = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("comparison.html").render(
+    template = page_environment(__package__).get_template("comparison.html")
+    return template.render(
         pipeline=home.config.name,
         confidence=home.config.gate.confidence,
         judgement=comparison.judgement,
