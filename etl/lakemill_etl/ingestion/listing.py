@@ -170,7 +170,8 @@ def _sorted_out(source: Source, place: Listing, chosen: dict[str, FileInfo], unw
 
 
 def _key(home: Home, source: Source) -> str:
-    return f"sources[{home.config.sources.index(source)}]"
+    sources = home.config.sources  # reference text is listed too, as a source that is not among them
+    return f"sources[{sources.index(source)}]" if source in sources else "evaluate.reference"
 
 
 def _split_glob(home: Home, path: str) -> tuple[str, str]:

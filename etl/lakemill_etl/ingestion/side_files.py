@@ -8,26 +8,28 @@ from lakemill.errors import UsageError
 from lakemill.providers.etl import PreviewedDocument, PreviewedReject
 from lakemill.storage import Location
 from lakemill.storage.home import Home
-from lakemill_etl.ingestion.listing import decoded, list_files
-from lakemill_etl.readers import read_file, records
-from lakemill_etl.readers.rows import BadFile, ParsedDocument, ReadOptions, Reject, display, origin
+from lakemill_etl.ingestion.changes import find_changes
+from lakemill_etl.ingestion.ledger import Ledger
+from lakemill_etl.ingestion.listing import list_files
+from lakemill_etl.readers import records
+from lakemill_etl.readers.rows import BadFile, ParsedDocument, Reject, origin
 
 
 def read_documents(home: Home, source: Source) -> Iterator[PreviewedDocument | PreviewedReject]:
-    listing, options = list_files(home, source), ReadOptions.of(source, home.config.ingest)
-    for path in sorted(map(decoded, listing.files)):
+    listing = list_files(home, source)
+    for piece in find_changes(home, source, listing, Ledger()).pieces:
         try:
-            rows = list(read_file(home.locate(listing.root) / path, options))
+            rows = list(piece.rows())
         except BadFile as bad:
             rows = [bad.row]
         for row in rows:
-            place = origin(display(path), row.position, row.member)
+            place = origin(piece.name, row.position, row.member)
             if isinstance(row, ParsedDocument):
                 yield {"doc_id": row.doc_id, "key": row.key, "origin": place, "text": row.utf8.decode()}
             elif isinstance(row, Reject):
                 yield {"origin": place, "reason": row.reason, "detail": row.detail}
-    for path in listing.skipped:
-        yield {"origin": path, "reason": "skipped", "detail": "it has no format that is read"}
+    for path in listing.not_read:
+        yield {"origin": path, "reason": "skipped", "detail": "its format is unknown, or needs an extra"}
 
 
 def read_records(file: Location) -> Iterator[tuple[int, dict[str, Any]]]:

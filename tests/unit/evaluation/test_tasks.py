@@ -6,8 +6,10 @@ import re
 from unittest import mock
 
 import datasets
+import pyarrow as pa
 import pytest
 import torch
+from deltalake import DeltaTable, write_deltalake
 from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
@@ -175,6 +177,13 @@ def test_what_cannot_be_read_or_kept_out_of_training_is_told(tmp_path):
     for entry, message in (("general.jsonl", r"found: body.*text_field"), ("nowhere", "no file or folder")):
         with pytest.raises(UsageError, match=message):
             suites(reference=[entry])
+
+
+def test_reference_text_may_be_a_delta_table_beside_plain_files(tmp_path):
+    write_deltalake(tmp_path / "general" / "table", pa.table({"text": ["Kept.", "Deleted."]}))
+    DeltaTable(tmp_path / "general" / "table").delete("text = 'Deleted.'")
+    (tmp_path / "general" / "note.md").write_text("A note.")
+    assert suites(reference=["general"]).texts() == {"Kept.", "A note."}
 
 
 def test_a_named_task_scores_as_in_the_harness_and_its_questions_are_kept_out_of_training(loaded, tmp_path):
