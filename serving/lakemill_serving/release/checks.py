@@ -99,7 +99,7 @@ def paired_interval(changes: np.ndarray, tail: float) -> tuple[float, float]:
     """
     count = len(changes)
     if count == 1 or np.isin(changes, (-1, 0, 1)).all():
-        gained, changed = np.count_nonzero(changes > 0), np.count_nonzero(changes)
+        gained, changed = int(np.count_nonzero(changes > 0)), int(np.count_nonzero(changes))
         shares, gains = _binomial_interval(changed, count, tail), _binomial_interval(gained, changed, tail)
         return min(share * (2 * gains[0] - 1) for share in shares), max(share * (2 * gains[1] - 1) for share in shares)
     margin = stdtrit(count - 1, 1 - tail) * changes.std(ddof=1) / math.sqrt(count)
