@@ -66,13 +66,18 @@ def up(config):
         kill_tree(process)
 
 
+def dag_runs(up, dag, kind):
+    runs = up.api.get(f"/api/v2/dags/{dag}/dagRuns").raise_for_status().json()["dag_runs"]
+    return [run for run in runs if run["run_type"] == kind]
+
+
 def finished(up, dag, kind):
-    runs = up.api.get(f"/api/v2/dags/{dag}/dagRuns").json()["dag_runs"]
-    return [run for run in runs if run["run_type"] == kind and run["state"] in ("success", "failed")]
+    return [run for run in dag_runs(up, dag, kind) if run["state"] in ("success", "failed")]
 
 
 def asset_events(up):
-    return up.api.get("/api/v2/assets/events").json()["asset_events"]
+    """Not to be polled: Airflow 3.3 answers 500 while a run that an event created is queued, and has no start date."""
+    return up.api.get("/api/v2/assets/events").raise_for_status().json()["asset_events"]
 
 
 def test_everything_listens_on_loopback_only(up):
@@ -104,10 +109,11 @@ def test_a_scheduled_run_fires_by_itself_and_with_nothing_new_leaves_the_asset_a
 
 def test_new_rows_update_the_asset_which_starts_a_retrain(up, config):
     write_documents(config.parent / "lake" / "more.jsonl", paragraphs()[100:120])
-    [event] = wait_for(lambda: asset_events(up), "the asset's update", 400, pause=1)
+    wait_for(lambda: dag_runs(up, "small_retrain", "asset_triggered"), "the asset's update", 400, pause=1)
     up.api.patch(ONLY_INGEST, json={"is_paused": True}, params={"update_mask": "is_paused"}).raise_for_status()
-    assert event["extra"] == {"accepted": 20}
     [run] = wait_for(lambda: finished(up, "small_retrain", "asset_triggered"), "the retrain", 600, pause=1)
+    [event] = asset_events(up)
+    assert event["extra"] == {"accepted": 20}
     result = lakemill_json("status", run["dag_run_id"], "-c", config)
     assert (run["state"], result["status"]) == ("success", "up_to_date")
     assert result["stages"]["train"]["outputs"]["reason"].startswith("20 new documents")
