@@ -10,6 +10,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
@@ -56,9 +57,8 @@ def _section(section: type[Section], path: str, summary: str) -> Iterator[str]:
         key, kind, meaning = field.alias or name, _type(field.annotation, field.metadata), described[name]
         shown = f"`{key}`"
         if inner := _section_in(field.annotation):
-            inner_path = _top_level_key(inner) if path else None  # a section that is used twice is listed once
-            if inner_path is None:
-                inner_path = f"{path}.{key}".lstrip(".") + "[]" * (get_origin(field.annotation) is list)
+            inner_path = _nearest_paths()[inner]  # a section that is used twice is listed once
+            if inner_path == _path_of(path, key, field):
                 inside.append((inner, inner_path, meaning))
                 meaning = meaning.partition(". ")[0].removesuffix(".") + "."
             anchor = re.sub(r"\W", "", inner_path)
@@ -75,8 +75,21 @@ def _section_in(annotation: Any) -> type[Section] | None:
     return next(filter(None, map(_section_in, get_args(annotation))), None)
 
 
-def _top_level_key(section: type[Section]) -> str | None:
-    return next((name for name, field in Config.model_fields.items() if field.annotation is section), None)
+def _path_of(holder: str, key: str, field: FieldInfo) -> str:
+    return f"{holder}.{key}".lstrip(".") + "[]" * (get_origin(field.annotation) is list)
+
+
+@cache
+def _nearest_paths() -> dict[type[Section], str]:
+    """Give each section the first of its paths that is nearest to the top."""
+    found: dict[type[Section], str] = {Config: ""}
+    queue: list[type[Section]] = [Config]
+    for section in queue:
+        for name, field in section.model_fields.items():
+            if (inner := _section_in(field.annotation)) and inner not in found:
+                found[inner] = _path_of(found[section], field.alias or name, field)
+                queue.append(inner)
+    return found
 
 
 def _type(annotation: Any, metadata: Iterable[Any] = ()) -> str:

@@ -42,6 +42,9 @@ def doc(
     rows = [("doc_id", trace.doc_id), ("key", trace.key), ("source", trace.source), ("origin", trace.origin)]
     rows.append(("metadata", json.dumps(trace.metadata, ensure_ascii=False) if trace.metadata else None))
     rows.append(("fate", _fate(trace.fate, trace.reason, trace.duplicate_of)))
+    rows += [(name, f"{score:.3f}") for name, score in trace.scores.items()]
+    if trace.removed_bytes:
+        rows.append(("removed", f"{trace.removed_bytes:,} bytes of its text, as boilerplate or by filters: fineweb"))
     if trace.file_deleted:
         rows.append(("file", "deleted from the lake; its rows stay unless the source has on_delete: drop"))
     for other in trace.others[:20]:

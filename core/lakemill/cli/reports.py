@@ -114,6 +114,10 @@ def _data_facts(outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
     facts = {}
     if curate := outputs["curate"]:
         facts["documents"] = f"{curate['kept']:,} kept of {curate['input']:,}"
+        if filters := curate.get("quality"):
+            facts["quality"] = "; ".join(map(_quality, filters))
+        if removed := curate.get("boilerplate_bytes"):
+            facts["boilerplate"] = f"{removed:,} bytes removed; `lakemill data report` shows the commonest"
     if rejected := sum(outputs[name].get("rejected", 0) for name in ("ingest_lake", "ingest_stream")):
         facts["rejected"] = f"{rejected:,} rows; `lakemill data dump rejects` lists them"
     if left_out := sum(outputs[name].get("not_matching", 0) for name in ("ingest_lake", "ingest_stream")):
@@ -126,3 +130,13 @@ def _data_facts(outputs: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
     if warnings := [warning for each in outputs.values() for warning in each.get("warnings", ())]:
         facts["warning"] = " ".join(warnings)
     return facts
+
+
+def _quality(applied: Mapping[str, Any]) -> str:
+    against = " against the lake" * applied["against_lake"]
+    how = (
+        f"by {applied['model']}"
+        if applied["model"]
+        else f"accuracy {applied['accuracy']:.1%}{against} on unseen examples"
+    )
+    return f"{', '.join(applied['sources'])} kept from a score of {applied['min_score']:.3g}, {how}"

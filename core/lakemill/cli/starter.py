@@ -17,7 +17,10 @@ sources:
     path: {lake}  # a folder, a glob or s3://...; relative to this file
     text_field: text  # the column that holds the text; a text file is one document
 
-curate: {{validation_fraction: 0.02}}  # the share of documents held out for scoring
+curate:
+  validation_fraction: 0.02  # the share of documents held out for scoring
+  # boilerplate: true  # for web pages and e-mail: removes the menus and footers that many documents repeat
+  # quality: {{good: good.jsonl, bad: bad.jsonl}}  # drops what is like the bad examples
 {model}parallel: {{tensor: 1}}  # ranks that share each layer
 keep: {{versions: 3, auto_gc: true}}  # runs free the checkpoints and shards of older versions, which still load
 

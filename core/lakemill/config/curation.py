@@ -3,9 +3,19 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    model_serializer,
+)
 
-from lakemill.config.section import Count, HubIdOrPath, Place, Positive, Section, Share, Whole, beside_config
+from lakemill.config.filters import Boilerplate, Fineweb, UrlBlocklist
+from lakemill.config.filters import Gopher as Gopher
+from lakemill.config.quality import Quality
+from lakemill.config.section import Count, HubIdOrPath, Place, Positive, Section, Share, beside_config
 
 
 def _as_key(value: Any) -> Any:
@@ -24,69 +34,34 @@ def _import_path(value: str, info: ValidationInfo) -> str:
     return f"{file}:{function}" if module.endswith(".py") or os.path.isfile(file) else value
 
 
-class Gopher(Section):
-    """The limits of `filters: gopher`. None turns a rule off."""
+def _switched(value: Any) -> Any:
+    return {} if value is True else None if value is False or value == "none" else value
 
-    min_words: Whole | None = 50
-    """The fewest words with a letter or a digit."""
-    max_words: Count | None = 100_000
-    """The most words with a letter or a digit."""
-    min_word_length: Positive | None = 3.0
-    """The lowest mean length of those words."""
-    max_word_length: Positive | None = 10.0
-    """The highest mean length of those words."""
-    max_hash_ratio: Share | None = 0.1
-    """The most `#` signs for each word."""
-    max_ellipsis_ratio: Share | None = 0.1
-    """The most ellipses for each word."""
-    max_bullet_lines: Share | None = 0.9
-    """The largest share of lines that start with `-` or `•`."""
-    max_ellipsis_lines: Share | None = 0.3
-    """The largest share of lines that end with an ellipsis."""
-    min_alphabetic_words: Share | None = 0.8
-    """The smallest share of words with a letter."""
-    min_stop_words: Whole | None = 2
-    """How many different words of `stop_words` must occur."""
-    stop_words: list[str] = ["the", "be", "to", "of", "and", "that", "have", "with"]
-    """The words that `min_stop_words` looks for."""
-    max_duplicate_paragraphs: Share | None = 0.3
-    """The largest share of paragraphs that repeat an earlier one."""
-    max_duplicate_paragraph_characters: Share | None = 0.2
-    """The largest share of characters in paragraphs that repeat an earlier one."""
-    max_duplicate_lines: Share | None = 0.3
-    """The largest share of lines that repeat an earlier one."""
-    max_duplicate_line_characters: Share | None = 0.2
-    """The largest share of characters in lines that repeat an earlier one."""
-    max_top_2gram: Share | None = 0.2
-    """The largest share of characters in the copies of the commonest word 2-gram."""
-    max_top_3gram: Share | None = 0.18
-    """The largest share of characters in the copies of the commonest word 3-gram."""
-    max_top_4gram: Share | None = 0.16
-    """The largest share of characters in the copies of the commonest word 4-gram."""
-    max_duplicate_5gram: Share | None = 0.15
-    """The largest share of characters in word 5-grams that repeat an earlier one."""
-    max_duplicate_6gram: Share | None = 0.14
-    """The largest share of characters in word 6-grams that repeat an earlier one."""
-    max_duplicate_7gram: Share | None = 0.13
-    """The largest share of characters in word 7-grams that repeat an earlier one."""
-    max_duplicate_8gram: Share | None = 0.12
-    """The largest share of characters in word 8-grams that repeat an earlier one."""
-    max_duplicate_9gram: Share | None = 0.11
-    """The largest share of characters in word 9-grams that repeat an earlier one."""
-    max_duplicate_10gram: Share | None = 0.1
-    """The largest share of characters in word 10-grams that repeat an earlier one."""
+
+Filters = Literal["none", "default", "gopher", "fineweb"]
+Languages = list[Annotated[str, BeforeValidator(_as_language)]]
+CustomFilters = list[Annotated[str, AfterValidator(_import_path)]]  # a file's path is absolute once validated
+Switch = BeforeValidator(_switched)  # `true` stands for a section's defaults, and `false` for its absence
 
 
 class Curate(Section):
-    filters: Literal["none", "default", "gopher"] = "default"
-    """The built-in rules: none, [those for clear junk](curation.md#the-default-filter), or
-    [Gopher's](curation.md#gopher)."""
+    filters: Filters = "default"
+    """The built-in rules: none, [those for clear junk](curation.md#the-default-filter), [Gopher's](curation.md#gopher)
+    or [FineWeb's](curation.md#fineweb)."""
     gopher: Gopher = Gopher()
     """The limits of [`filters: gopher`](curation.md#gopher). `null` turns a limit off."""
-    languages: list[Annotated[str, BeforeValidator(_as_language)]] = []
+    fineweb: Fineweb = Fineweb()
+    """The limits of [`filters: fineweb`](curation.md#fineweb). `null` turns a limit off."""
+    blocklist: Annotated[UrlBlocklist | None, Switch] = None
+    """Drop documents [by their address](curation.md#blocking-urls)."""
+    languages: Languages = []
     """Keep only these [languages](curation.md#languages), as ISO 639 codes such as `[en, de]`. Empty keeps all."""
-    custom_filters: list[Annotated[str, AfterValidator(_import_path)]] = []  # a file's path is absolute once validated
+    custom_filters: CustomFilters = []
     """[Your own filters](curation.md#your-own-filters), each as `module:function` or `file.py:function`."""
+    quality: Annotated[Quality | None, Switch] = None
+    """A [filter that learns](quality.md) from examples of good and bad text."""
+    boilerplate: Annotated[Boilerplate | None, Switch] = None
+    """Remove the [passages that many documents repeat](boilerplate.md): `true`, or the keys below."""
     dedup: Literal["none", "exact", "near"] = "near"
     """Drop documents whose text is equal (`exact`), or also [nearly equal](curation.md#duplicates) (`near`), across all
     sources."""
@@ -104,6 +79,59 @@ class Curate(Section):
     validation_fraction: Annotated[Share, Field(lt=1)] = 0.02
     """The share of documents that is [held out](curation.md#the-held-out-split)."""
 
+    def places(self) -> dict[str, str]:
+        """List the files and folders that this names, by key."""
+        found = {f"decontaminate[{number}]": file for number, file in enumerate(self.decontaminate)}
+        return found | _places(self.quality, self.blocklist)
+
+
+class SourceCuration(Section):
+    """One source's settings. A key that is left out is as under `curate`; one that is set replaces that whole."""
+
+    filters: Filters = "default"
+    """As `curate.filters`."""
+    gopher: Gopher = Gopher()
+    """As `curate.gopher`."""
+    fineweb: Fineweb = Fineweb()
+    """As `curate.fineweb`."""
+    blocklist: Annotated[UrlBlocklist | None, Switch] = None
+    """As `curate.blocklist`, or `false`."""
+    languages: Languages = []
+    """As `curate.languages`."""
+    custom_filters: CustomFilters = []
+    """As `curate.custom_filters`."""
+    quality: Annotated[Quality | None, Switch] = None
+    """As `curate.quality`, or `false`. Without examples or a model, it has those of `curate.quality`."""
+    boilerplate: Annotated[Boilerplate | None, Switch] = None
+    """As `curate.boilerplate`, or `false`."""
+
+    @model_serializer(mode="wrap")
+    def _only_what_is_set(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+    def overrides(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in type(self).model_fields if key in self.model_fields_set}
+
+    def hashed(self, *, exclude: set[str] | None = None) -> dict[str, Any]:
+        """Give every key that is set, since a default here differs from leaving the key out."""
+        values = {key: value for key, value in self.overrides().items() if key not in (exclude or ())}
+        return {key: value.hashed() if isinstance(value, Section) else value for key, value in values.items()}
+
+    def places(self) -> dict[str, str]:
+        return _places(self.quality, self.blocklist)
+
+    def applied_to(self, shared: Curate) -> Curate:
+        changes = self.overrides()
+        if self.quality and shared.quality and not self.quality.has_teacher:
+            teacher = {key: getattr(shared.quality, key) for key in ("good", "bad", "model", "label")}
+            changes["quality"] = self.quality.model_copy(update=teacher)
+        return shared.model_copy(update=changes)
+
+
+def _places(quality: Quality | None, blocklist: UrlBlocklist | None) -> dict[str, str]:
+    found = {f"quality.{key}": place for key, place in quality.places().items()} if quality else {}
+    return found | {f"blocklist.files[{n}]": file for n, file in enumerate(blocklist.files if blocklist else ())}
+
 
 class Tokenizer(Section):
     vocab_size: Annotated[Count, Field(ge=257, le=2_000_000)] = 4096
@@ -116,3 +144,5 @@ class Tokenizer(Section):
     """How much of the train split it is fitted on, drawn from each source in proportion."""
     edition: Count = 1
     """Raise it to fit a new tokenizer to the present data. `run --force fit_tokenizer` does the same once."""
+    max_lost_share: Share = 0.1
+    """Tokenizing stops if the tokenizer [loses](curation.md#text-that-a-tokenizer-loses) more of a source's text."""

@@ -1,14 +1,15 @@
 """One pipeline's whole config."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from lakemill.config.curation import Curate, Tokenizer
 from lakemill.config.deployment import Aws, Cluster, Kubernetes
 from lakemill.config.evaluation import Evaluate, Gate
 from lakemill.config.operations import S3, Airflow, Keep, Mlflow, Retrain
+from lakemill.config.quality import FEWEST_EXAMPLES
 from lakemill.config.section import Name, Place, Section
 from lakemill.config.serving import Serve, Sync
 from lakemill.config.sources import Catalog, Ingest, Source, Spark
@@ -76,12 +77,31 @@ class Config(Section):
             raise ValueError(f'has {count} sources named "{name}"; give each its own name')
         return sources
 
+    @model_validator(mode="after")
+    def _quality_has_a_teacher(self) -> Self:
+        settings = {f"sources[{n}].curate": self.curation_of(source) for n, source in enumerate(self.sources)}
+        for key, each in ({"curate": self.curate} | settings).items():
+            if each.quality and not each.quality.has_teacher:
+                raise ValueError(f"{key}.quality needs good, a file of at least {FEWEST_EXAMPLES} examples, or a model")
+        return self
+
+    def curation_of(self, source: Source) -> Curate:
+        return source.curate.applied_to(self.curate)
+
+    def curation_places(self) -> dict[str, str]:
+        """List the files and folders that curation reads, other than the sources, by key."""
+        found = {f"curate.{key}": place for key, place in self.curate.places().items()}
+        for number, source in enumerate(self.sources):
+            found |= {f"sources[{number}].curate.{key}": place for key, place in source.curate.places().items()}
+        return found
+
     def recipe(self) -> dict[str, Any]:
         """The settings that change the trained model, whatever the data. Newer keys at their defaults are absent."""
+        own = {source.name: source.curate.hashed() for source in self.sources if source.curate.overrides()}
         return {
             "weights": {source.name: source.weight for source in self.sources},
-            "curate": self.curate.hashed(),
-            "tokenizer": self.tokenizer.hashed(),
+            "curate": self.curate.hashed() | ({"sources": own} if own else {}),
+            "tokenizer": self.tokenizer.hashed(exclude={"max_lost_share"}),
             "model": self.model.hashed(),
             "train": self.train.recipe(),
         }

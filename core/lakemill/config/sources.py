@@ -5,13 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from lakemill.config.curation import SourceCuration
+from lakemill.config.formats import Format as Format
 from lakemill.config.kafka import Kafka as Kafka
 from lakemill.config.section import Count, Name, Place, Positive, Section, Share
-
-Format = Literal[
-    "auto", "jsonl", "json", "csv", "tsv", "parquet", "text", "lines", "html",
-    "warc", "wet", "pdf", "docx", "pptx", "ipynb", "excel", "avro", "orc",
-]  # fmt: skip
 
 
 def _encoding(value: str) -> str:
@@ -112,6 +109,8 @@ class Source(Section):
     weight: Positive | None = None
     """The source's [relative share](indexed-datasets.md#weights) of the training samples. By default, its share of the
     tokens."""
+    curate: SourceCuration = SourceCuration()
+    """[This source's own](curation.md#settings-for-one-source) filters, quality filter and boilerplate removal."""
     format: Format = "auto"
     """The [format](formats.md) of every file, for names that do not tell. Only with `path`."""
     encoding: Annotated[str, AfterValidator(_encoding)] = "auto"
@@ -141,6 +140,8 @@ class Source(Section):
                 raise ValueError(f"sets {key}, which applies only to a source with a path")
         if self.indexed and (self.metadata or self.where):
             raise ValueError("sets metadata or where, but indexed files hold only tokens")
+        if self.indexed and self.curate.overrides():
+            raise ValueError("sets curate, but indexed files hold only tokens")
         return self
 
 

@@ -61,6 +61,8 @@ class Appearance(Record):
     reason: str | None = None
     duplicate_of: str | None = None
     file_deleted: bool = False  # its file has left the lake, and the source's `on_delete` keeps it
+    scores: dict[str, float] = {}  # by the last curation: `quality`, if a quality filter scored it
+    removed_bytes: int = 0  # of its text, as boilerplate or by `filters: fineweb`
     metadata: dict[str, Any] = {}
 
 

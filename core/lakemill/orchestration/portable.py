@@ -35,8 +35,8 @@ class Portable:
             _resolve_places(written.get(section) or {}, resolved[section], ("from",))
         for source, settled in zip(written["sources"], resolved["sources"], strict=True):
             _resolve_places(source, settled, ("path", "indexed"))
-        if files := resolved["curate"]["decontaminate"]:
-            written["curate"]["decontaminate"] = list(map(_escaped, files))
+            _resolve_curation(source.get("curate") or {}, settled["curate"])
+        _resolve_curation(written.get("curate") or {}, resolved["curate"])
         for key in ("reference", "tasks"):
             for number, settled in enumerate(resolved["evaluate"][key]):
                 entries = written["evaluate"][key]
@@ -65,6 +65,18 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 def _resolve_places(written: dict[str, Any], resolved: dict[str, Any], keys: tuple[str, ...]) -> None:
     written.update({key: _escaped(resolved[key]) for key in keys if resolved[key]})
+
+
+def _resolve_curation(written: dict[str, Any], resolved: dict[str, Any]) -> None:
+    if files := resolved.get("decontaminate"):
+        written["decontaminate"] = list(map(_escaped, files))
+    if files := (resolved.get("blocklist") or {}).get("files"):
+        written["blocklist"]["files"] = list(map(_escaped, files))
+    if quality := resolved.get("quality"):
+        _resolve_places(written["quality"], quality, ("model",))
+        for kind in (kind for kind in ("good", "bad") if quality[kind]):
+            entries = [{key: _escaped(value) for key, value in each.items() if value} for each in quality[kind]]
+            written["quality"][kind] = entries
 
 
 def _escaped(text: str) -> str:
@@ -102,11 +114,11 @@ class _Filler:
 def _problems(config: Config) -> list[str]:
     problems = launcher_problems(config)
     places = {f"sources[{number}].path": source.path for number, source in enumerate(config.sources)}
-    places |= {f"curate.decontaminate[{number}]": file for number, file in enumerate(config.curate.decontaminate)}
+    places |= config.curation_places()
     problems += local_places(places | config.evaluate.places() | {"tokenizer.from": config.tokenizer.from_})
     problems += [
         f"curate.custom_filters has {name}, a file that jobs lack. Install it in the image, and give module:function."
-        for name in config.curate.custom_filters
+        for name in dict.fromkeys(name for each in config.sources for name in config.curation_of(each).custom_filters)
         if "/" in name
     ]
 

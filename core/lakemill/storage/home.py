@@ -130,6 +130,10 @@ class Home:
         return self.cache / "scores"
 
     @property
+    def quality(self) -> Location:
+        return self.pipeline / "quality"
+
+    @property
     def reports(self) -> Location:
         return self.pipeline / "reports"
 

@@ -14,17 +14,26 @@ from lakemill_etl.tables.store import Tables
 
 
 def excerpts(tables: Tables, examples: Sequence[ExampleRow], length: int) -> dict[str, str]:
-    """Fetch the first characters of the examples, and of the documents that they duplicate, by doc_id."""
+    """Fetch the first characters of the examples by `quote_id`, and of the documents that they duplicate by doc_id."""
     raw, curated = (tables.parts(table) if (table := tables.find(name)) else [] for name in ("raw", "curated"))
     hinted, sources = {example.file for example in examples}, {example.source for example in examples}
     raw = sorted((part for part in raw if part.partition[0] in sources), key=lambda part: part.uri not in hinted)
-    found = _search(tables, raw, {example.doc_id for example in examples}, length)
-    originals = {example.duplicate_of for example in examples if example.duplicate_of} - found.keys()
-    return found | _search(tables, curated, originals, length)
+    texts = _search(tables, raw, {example.doc_id for example in examples})
+    originals = {example.duplicate_of for example in examples if example.duplicate_of}
+    texts |= _search(tables, curated, originals - texts.keys())
+    quotes = {doc_id: texts[doc_id] for doc_id in originals & texts.keys()}
+    quotes |= {
+        each.quote_id: texts[each.doc_id][slice(*each.span or [None])] for each in examples if each.doc_id in texts
+    }
+    shown = pa.array(quotes.values(), pa.large_string())
+    shown = redact(shown) if tables.home.config.curate.redact_pii else shown
+    return {
+        name: text[:length] + "…" * (len(text) > length) for name, text in zip(quotes, shown.to_pylist(), strict=True)
+    }
 
 
-def _search(tables: Tables, parts: Iterable[PartFile], doc_ids: set[str], length: int) -> dict[str, str]:
-    found: dict[str, str] = {}
+def _search(tables: Tables, parts: Iterable[PartFile], doc_ids: set[str]) -> dict[str, bytes]:
+    found: dict[str, bytes] = {}
     for part in parts:
         low, high = part.id_range or ("0", "g")
         wanted = pa.array([doc_id for doc_id in doc_ids - found.keys() if low <= doc_id <= high], pa.string())
@@ -33,7 +42,6 @@ def _search(tables: Tables, parts: Iterable[PartFile], doc_ids: set[str], length
             if len(wanted) and any(pc.any(pc.is_in(r["doc_id"], wanted)).as_py() for r in read_part(file, ["doc_id"])):
                 for rows in read_part(file, ["doc_id", "text"]):
                     rows = rows.take(pc.index_in(wanted, rows["doc_id"].combine_chunks()).drop_null())
-                    texts = redact(rows["text"]) if tables.home.config.curate.redact_pii else rows["text"]
-                    for doc_id, text in zip(rows["doc_id"].to_pylist(), texts.to_pylist(), strict=True):
-                        found[doc_id] = text[:length] + "…" * (len(text) > length)
+                    texts = rows["text"].cast(pa.large_binary())
+                    found.update(zip(rows["doc_id"].to_pylist(), texts.to_pylist(), strict=True))
     return found

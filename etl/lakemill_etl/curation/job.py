@@ -1,19 +1,26 @@
 """Curation's Spark jobs, from the files of `raw` to uncommitted files of `curated` and `dropped`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from lakemill.errors import UsageError
 from lakemill.storage.hashing import digest
+from lakemill.storage.home import Home
 from lakemill_etl.curation import scanning, settling, writing
 from lakemill_etl.curation.annotators.examining import Examiner
+from lakemill_etl.curation.boilerplate import counting
 from lakemill_etl.curation.dedup import components
 from lakemill_etl.curation.findings import Findings
 from lakemill_etl.curation.limits import check_dropped
+from lakemill_etl.curation.materials import Materials
 from lakemill_etl.curation.plan import CurationPlan
-from lakemill_etl.curation.scanning import RawFile, Route
+from lakemill_etl.curation.quality import teaching
+from lakemill_etl.curation.quality.stored import AppliedQuality
+from lakemill_etl.curation.quality.teaching import QualityFilter
+from lakemill_etl.curation.rawfiles import RawFile, in_groups
+from lakemill_etl.curation.scanning import Route, Scanner
 from lakemill_etl.curation.settling import Settlement, Totals
 from lakemill_etl.curation.split.assignment import SplitBalance, fill_empty_splits
 from lakemill_etl.ingestion.result import Landed
@@ -23,88 +30,162 @@ from lakemill_etl.tables.store import Tables
 
 RANGE_BYTES = 32 << 20  # one range is sorted in an executor's memory
 BUCKET_ROWS = 1 << 18  # one bucket is sorted there too
-SCAN_BYTES = 8 << 20  # of compressed files, for one task
 _ROW_BYTES = 250  # a row's size without its text
-_CACHED_SHARE = 1 / 16  # the share of the work on a file that remains when its facts are cached
+_CACHED_SHARE = 1 / 16  # the share of the work on a file that remains when its columns are cached
 _FETCHED_FILES = 16  # the most files of `raw` that one task fetches text from
+_RANGES_A_COUNT = 4  # the lines of so many ranges' text are counted in one bucket
 
 
-def curate(
-    tables: Tables,
-    examiner: Examiner,
-    landed: Mapping[str, Landed],
-    raw: Mapping[str, list[PartFile]],
-    history: list[PartFile],
-    earlier: list[PartFile],
-    *,
-    afresh: bool,
-) -> Settlement:
-    """Curate the files of `raw`, reusing those of `earlier` that are still right. `afresh` ignores cached facts."""
-    home, cache = tables.home, tables.home.cache / "examined"
-    parts = [part for name in sorted(raw) for part in raw[name]]
-    rows = max(sum(source.accepted for source in landed.values()), sum(part.rows for part in history))
-    ranges = _power_of_two(sum(source.text_bytes for source in landed.values()) + rows * _ROW_BYTES, RANGE_BYTES)
-    plan = CurationPlan(
+@dataclass(frozen=True)
+class Inputs:
+    landed: Mapping[str, Landed]
+    raw: Mapping[str, list[PartFile]]
+    history: list[PartFile]
+    earlier: list[PartFile]  # files of `curated` to reuse, as far as they are still right
+    protected: Sequence[str]  # the reference text and the tasks
+    afresh: bool  # ignore the cached columns
+
+
+def curate(tables: Tables, materials: Materials, inputs: Inputs) -> tuple[Settlement, list[AppliedQuality]]:
+    home, files = tables.home, _raw_files(tables.home, inputs)
+    plan = _plan(tables, inputs, files)
+    rows = {name: source.accepted for name, source in inputs.landed.items()}
+    quality = [QualityFilter(home, each, files, rows) for each in materials.quality if any(map(rows.get, each.sources))]
+    examiners = materials.examiners(inputs.protected, quality)
+    scanner = Scanner(examiners, _cuts_name(inputs, examiners, files))
+    cached = _tidied_cache(home, scanner, files, afresh=inputs.afresh)
+    if counted := [file for file in files if examiners[file.source].settings.boilerplate]:
+        _find_boilerplate(home, plan, scanner, counted, cached)
+    if waiting := [each for each in quality if each.needs_threshold]:
+        _find_thresholds(_sender(home, plan, scanner, files, cached), plan, waiting)
+    buckets = _sorted_out(tables, plan, _sender(home, plan, scanner, files, cached), inputs.history)
+    result, wanted = _settled(tables, plan, buckets)
+    result.parts["curated"] += _written(plan, result, wanted)
+    return result, [each.applied() for each in quality]
+
+
+def _raw_files(home: Home, inputs: Inputs) -> list[RawFile]:
+    keyed = {source.name for source in home.config.sources if source.kafka and source.kafka.keyed}
+    parts = [(name, part) for name in sorted(inputs.raw) for part in inputs.raw[name]]
+    return [
+        RawFile(
+            number=number,
+            source=name,
+            location=home.locate(part.uri),
+            size=part.size,
+            cached=home.cache / "examined" / digest(part.uri),
+            ends=inputs.landed[name].ends,
+            keyed=name in keyed,
+        )
+        for number, (name, part) in enumerate(parts)
+    ]
+
+
+def _plan(tables: Tables, inputs: Inputs, files: list[RawFile]) -> CurationPlan:
+    home, landed = tables.home, inputs.landed.values()
+    rows = max(sum(source.accepted for source in landed), sum(part.rows for part in inputs.history))
+    ranges = _power_of_two(sum(source.text_bytes for source in landed) + rows * _ROW_BYTES, RANGE_BYTES)
+    return CurationPlan(
         settings=home.config.curate,
         ranges=ranges,
         buckets=min(_power_of_two(rows, BUCKET_ROWS), ranges),
-        raw=[home.locate(part.uri) for part in parts],
-        earlier=[(part, home.locate(part.uri)) for part in earlier],
+        raw=[file.location for file in files],
+        earlier=[(part, home.locate(part.uri)) for part in inputs.earlier],
         folders={
             "curated": tables.data("curated"),
             "dropped": tables.data("dropped"),
             "history": tables.folder("curated") / "splits",
         },
     )
-    names = [f"{digest([part.uri, examiner.content_id])}.parquet" for part in parts]
-    cached = {file.name for file in cache.children()}
-    for name in cached if afresh else cached - set(names):
-        (cache / name).delete()
-    cached = set() if afresh else cached
-    files = [
-        (RawFile(number, plan.raw[number], cache / name, landed[part.partition[0]].ends), part)
-        for number, (part, name) in enumerate(zip(parts, names, strict=True))
+
+
+def _cuts_name(inputs: Inputs, examiners: Mapping[str, Examiner], files: list[RawFile]) -> str:
+    """Name the boilerplate of all the sources that have it removed: any change to their rows may change any cut."""
+    sources = [
+        [name, source.content_id, source.ends, any(file.keyed for file in files if file.source == name), rule.plain()]
+        for name, source in sorted(inputs.landed.items())
+        if (rule := examiners[name].settings.boilerplate)
     ]
-    buckets = _sorted_out(tables, plan, _sender(tables, plan, examiner, files), cached, history)
-    result, wanted = _settled(tables, plan, buckets)
-    if result.wanted_bytes:
-        writers = min(_power_of_two(result.wanted_bytes, RANGE_BYTES), ranges)
-        readers = min(max(writers, len(parts) // _FETCHED_FILES), len(parts))
-        fetched = Buckets(Buckets(wanted, readers).rescatter(partial(writing.fetch, plan, writers)), writers)
-        for written in fetched.reduce("Writing curated documents", partial(writing.write, plan)):
-            result.parts["curated"] += written
-    return result
+    return "cuts-" + digest([counting.VERSION, counting.LINES_CACHE, sources])[:16]
 
 
-RowSender = Callable[[Route, set[str] | None], Blocks]
+def _tidied_cache(home: Home, scanner: Scanner, files: list[RawFile], *, afresh: bool) -> dict[int, set[str]]:
+    """Delete the cache files that this curation has no use for. Returns the names of the others, by file number."""
+    wanted = {
+        source: {*each.cache_names(), *([counting.LINES_CACHE, scanner.cuts_name] if each.settings.boilerplate else ())}
+        for source, each in scanner.examiners.items()
+    }
+    by_prefix, found = {file.cached.name: file for file in files}, defaultdict(set)
+    for stored in (home.cache / "examined").children():
+        prefix, _, name = stored.name.removesuffix(".parquet").partition("-")
+        if not afresh and (file := by_prefix.get(prefix)) and name in wanted[file.source]:
+            found[file.number].add(name)
+        else:
+            stored.delete()
+    return found
 
 
-def _sender(tables: Tables, plan: CurationPlan, examiner: Examiner, files: list[tuple[RawFile, PartFile]]) -> RowSender:
-    """Make a function that sends all rows along a route, given the names of the cached facts (None for all)."""
-    config = tables.home.config
-    keyed = {source.name for source in config.sources if source.kafka and source.kafka.keyed}
-    plain, updated = ([pair for pair in files if (pair[1].partition[0] in keyed) == side] for side in (False, True))
+def _find_boilerplate(
+    home: Home, plan: CurationPlan, scanner: Scanner, files: list[RawFile], cached: dict[int, set[str]]
+) -> None:
+    spark, name = home.config.spark, scanner.cuts_name
+    if all(name in cached[file.number] for file in files) and counting.has_cuts(spark, files, name):
+        return
+    examiners = {file.source: scanner.examiners[file.source] for file in files}
+    shares = ((file, 1 / 4 if counting.LINES_CACHE in cached[file.number] else 1) for file in files)
+    job = counting.Counting(
+        groups=list(in_groups(shares)),
+        settings={source: rule for source, each in examiners.items() if (rule := each.settings.boilerplate)},
+        beside={source: each.of_all_rows for source, each in examiners.items()},
+        buckets=max(plan.ranges // _RANGES_A_COUNT, plan.buckets),
+        cuts_name=name,
+    )
+    counting.write_cuts(spark, job)
+
+
+RowSender = Callable[[Route], Blocks]
+
+
+def _sender(
+    home: Home, plan: CurationPlan, scanner: Scanner, files: list[RawFile], cached: dict[int, set[str]]
+) -> RowSender:
+    """Make a function that sends all rows, with their facts, along a route. The first such scan fills the cache."""
     by_key: list[Buckets] = []
+    needed = {source: each.usual_cache_names() for source, each in scanner.examiners.items()}
 
-    def send(route: Route, cached: set[str] | None) -> Blocks:
-        blocks = Buckets.scatter(config.spark, partial(scanning.scan, examiner, route), list(_scans(plain, cached)))
-        if updated and not by_key:
-            scan = partial(scanning.scan, examiner, partial(scanning.by_update_key, plan.buckets))
-            by_key.append(Buckets(Buckets.scatter(config.spark, scan, list(_scans(updated, cached))), plan.buckets))
+    def scanned(route: Route, *, keyed: bool) -> Blocks:
+        some = [file for file in files if file.keyed == keyed]
+        shares = [(file, _CACHED_SHARE if needed[file.source] <= cached[file.number] else 1) for file in some]
+        for file in some:
+            cached[file.number] |= needed[file.source]
+        groups = list(in_groups(sorted(shares, key=lambda pair: -pair[1])))  # the slow ones start first
+        return Buckets.scatter(home.config.spark, partial(scanning.scan, scanner, route), groups)
+
+    def send(route: Route) -> Blocks:
+        blocks = scanned(route, keyed=False)
+        if not by_key and any(file.keyed for file in files):
+            by_key.append(Buckets(scanned(partial(scanning.by_update_key, plan.buckets), keyed=True), plan.buckets))
         return blocks.union(by_key[0].rescatter(partial(scanning.after_updates, route))) if by_key else blocks
 
     return send
 
 
-def _sorted_out(
-    tables: Tables, plan: CurationPlan, send: RowSender, cached: set[str], history: list[PartFile]
-) -> Buckets:
-    """Bucket all rows by doc_id, together with their split history and the winners among their near-duplicates."""
-    labels, near = None, plan.settings.dedup == "near"
-    if near:
-        bands = Buckets(send(partial(scanning.by_band, plan.buckets, plan.settings.exclude), cached), plan.buckets)
+def _find_thresholds(send: RowSender, plan: CurationPlan, filters: list[QualityFilter]) -> None:
+    shares = {source: each.ranked_share for each in filters for source in each.section.sources}
+    ranked = Buckets(send(partial(teaching.ranked_rows, shares, plan.settings.exclude)), 1)
+    groups = [each.section.sources for each in filters]
+    [found] = ranked.reduce("Scoring documents", partial(teaching.distinct_scores, groups))
+    for each, scores in zip(filters, found, strict=True):
+        each.set_threshold(scores)
+
+
+def _sorted_out(tables: Tables, plan: CurationPlan, send: RowSender, history: list[PartFile]) -> Buckets:
+    """Bucket all rows by doc_id, together with their split history and the winners among their duplicates."""
+    labels = None
+    if plan.settings.dedup != "none":
+        bands = Buckets(send(partial(scanning.by_band, plan.buckets, plan.settings.exclude)), plan.buckets)
         labels = components.labelled("Examining documents", bands, plan.buckets)
-    blocks = send(partial(scanning.by_doc_id, plan.buckets), None if near else cached)
+    blocks = send(partial(scanning.by_doc_id, plan.buckets))
     if files := [tables.home.locate(part.uri) for part in history]:
         blocks = blocks.union(Buckets.scatter(tables.home.config.spark, partial(scanning.scan_history, plan), files))
     buckets = Buckets(blocks, plan.buckets)
@@ -112,6 +193,20 @@ def _sorted_out(
         return buckets
     clusters = Buckets(buckets.plus(labels).rescatter(partial(settling.gather_clusters, plan)), plan.buckets)
     return buckets.plus(clusters.rescatter(partial(settling.name_winners, plan)))
+
+
+def _written(plan: CurationPlan, result: Settlement, wanted: Blocks) -> list[PartFile]:
+    """Write the files that `curated` lacks: earlier ones less the rows that go, and new ones with text from `raw`."""
+    parts: list[list[PartFile]] = []
+    if result.trimmed_bytes:
+        tasks = min(_power_of_two(result.trimmed_bytes, 2 * RANGE_BYTES), plan.ranges)
+        parts += Buckets(wanted, tasks).reduce("Rewriting curated documents", partial(writing.trim, plan))
+    if result.wanted_bytes:
+        writers = min(_power_of_two(result.wanted_bytes, RANGE_BYTES), plan.ranges)
+        readers = min(max(writers, len(plan.raw) // _FETCHED_FILES), len(plan.raw))
+        fetched = Buckets(Buckets(wanted, readers).rescatter(partial(writing.fetch, plan, writers)), writers)
+        parts += fetched.reduce("Writing curated documents", partial(writing.write, plan))
+    return [part for some in parts for part in some]
 
 
 def _settled(tables: Tables, plan: CurationPlan, buckets: Buckets) -> tuple[Settlement, Blocks]:
@@ -135,17 +230,6 @@ def _settled(tables: Tables, plan: CurationPlan, buckets: Buckets) -> tuple[Sett
     return _merged(results), wanted
 
 
-def _scans(files: list[tuple[RawFile, PartFile]], cached: set[str] | None) -> Iterator[list[RawFile]]:
-    group, size = [], 0.0
-    files = sorted(files, key=lambda pair: pair[0].cached.name in (cached or ()))  # the slow ones start first
-    for index, (file, part) in enumerate(files, 1):
-        group.append(file)
-        size += part.size * (_CACHED_SHARE if cached is None or file.cached.name in cached else 1)
-        if size >= SCAN_BYTES or index == len(files):
-            yield group
-            group, size = [], 0
-
-
 def _power_of_two(amount: int, most: int) -> int:
     """Count the shares of `amount` that keep each within `most`, as a power of two so that bounds seldom move."""
     return 1 << (amount // most).bit_length()
@@ -164,4 +248,5 @@ def _merged(results: list[Settlement]) -> Settlement:
         whole.released += result.released
         whole.refused += result.refused
         whole.wanted_bytes += result.wanted_bytes
+        whole.trimmed_bytes += result.trimmed_bytes
     return whole

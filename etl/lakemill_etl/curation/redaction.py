@@ -1,13 +1,10 @@
 """Replacing e-mail addresses, phone numbers, IP addresses and secret keys. RE2 matches in linear time."""
 
-from typing import TypeVar
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakemill.storage.hashing import digest
-
-TextArray = TypeVar("TextArray", pa.Array, pa.ChunkedArray)
+from lakemill_etl.curation import phones
 
 _KEYS = (
     r"(?:AKIA|ASIA)[0-9A-Z]{16}\b",  # AWS
@@ -56,15 +53,24 @@ _RULES = (  # a quick test that most texts fail, the pattern, and what replaces 
     *_standing_alone(_IPV4, ".", "[IP]"),
     *_standing_alone("|".join(_NATIONAL), ".-", "[PHONE]"),
 )
+# Every redacted shard is stored under this hash. A new rule goes where `phones` is, and shows in `text_id`.
 VERSION = digest(_RULES)[:12]
 
 
 def text_version(redacting: bool) -> str:
-    """Name how text is rewritten. This and a doc_id together determine the curated text."""
+    """Name the patterns that rewrite every text. With a row's doc_id and `text_id`, they determine its text."""
     return VERSION if redacting else "verbatim"
 
 
-def redact(texts: TextArray) -> TextArray:
+def redact(texts: pa.Array | pa.ChunkedArray) -> pa.Array:
+    redacted = by_patterns(texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts)
+    if not (suspects := phones.may_hold_one(texts)).any():
+        return redacted
+    changed = pa.array(map(phones.redact, redacted.filter(suspects).to_pylist()), redacted.type)
+    return pc.replace_with_mask(redacted, suspects, changed)
+
+
+def by_patterns(texts: pa.Array) -> pa.Array:
     for hint, pattern, replacement in _RULES:
         if hint is None:
             texts = pc.replace_substring_regex(texts, pattern, replacement)

@@ -7,6 +7,7 @@ from lakemill.storage.artifacts import Curated, InUse
 from lakemill.storage.home import Home
 from lakemill_etl.curation.dataset import ALL_IDS, CuratedSlice
 from lakemill_etl.curation.findings import Findings
+from lakemill_etl.curation.quality.stored import AppliedQuality
 from lakemill_etl.tables.store import Tables
 
 
@@ -17,12 +18,17 @@ class CurationResult(Curated):
         "releases",
         "text_bytes",
         "findings",
+        "edition",
     )
 
     dropped_snapshot_id: int | None = None
     releases: int = 0  # as in the split's history, after this curation
     text_bytes: dict[str, dict[str, int]] = {}  # by source, then split
     findings: Findings = Findings()
+    edition: int = 1  # of the rules that made it
+    quality: list[AppliedQuality] = []
+    boilerplate_bytes: int = 0  # cut from the kept documents
+    warnings: list[str] = []
 
     def in_use(self) -> InUse:
         return super().in_use() | InUse.of(snapshots=[self.dropped_snapshot_id])

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 BANDS = 16  # how many bands a MinHash signature is cut into
 FIRST_SEEN = ("generation", "source", "input", "position")
 DUPLICATES = ("exact_duplicate", "near_duplicate")
+BLOCKED, LOW_QUALITY, ONLY_BOILERPLATE = "blocked_url", "low_quality", "only_boilerplate"
 ON_REQUEST = ("excluded", "replaced", "deleted", "tombstone")  # someone asked for these rows to go
 
 
@@ -113,6 +114,12 @@ def first_of_clusters(members: pa.Table) -> pa.Table:
     winners = members["doc_id"].take(np.repeat(starts, sizes))
     found = pa.table({"doc_id": members["doc_id"], "winner": winners, "cluster": np.repeat(sizes, sizes)})
     return found.group_by(found.column_names, use_threads=False).aggregate([])
+
+
+def having(column: str, tables: list[pa.Table]) -> pa.Table | None:
+    """Join the tables that have this column. A bucket holds several kinds, which their columns tell apart."""
+    chosen = [table for table in tables if column in table.column_names]
+    return pa.concat_tables(chosen).combine_chunks() if chosen else None
 
 
 def drop(rows: pa.Table, where: np.ndarray, reason: str) -> pa.Table:

@@ -6,32 +6,40 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from lakemill.errors import LakemillError
 from lakemill.storage import Location
 from lakemill_etl.curation import rules
-from lakemill_etl.curation.annotators.examining import Examiner, facts_of, stored_band_keys
+from lakemill_etl.curation.annotators.examining import Examiner
 from lakemill_etl.curation.plan import CurationPlan
+from lakemill_etl.curation.rawfiles import RawFile
 from lakemill_etl.curation.split.assignment import HISTORY
 from lakemill_etl.spark.jobs import Addressed
-from lakemill_etl.tables.parts import below, gathered, read_part
-from lakemill_etl.tables.schemas import SCHEMAS
+from lakemill_etl.tables.parts import gathered, read_part
 
 _BATCH_BYTES = 32 << 20
-_WITHOUT_TEXT = pa.schema(column for column in SCHEMAS["raw"] if column.name not in ("text", "field_sizes"))
-_OF_UPDATES = ["update_key", "timestamp", "tombstone"]
+_SPENT = ["update_key", "timestamp", "tombstone", "bands", "same_as"]  # once updates and duplicates are found
 
 Route = Callable[[pa.Table], Addressed]
 
 
 @dataclass(frozen=True)
-class RawFile:
-    number: int
-    location: Location
-    cached: Location  # where its facts are cached, if they are
-    ends: Mapping[str, int] | None  # topics: the offset of each partition at which this curation stops
+class Scanner:
+    examiners: Mapping[str, Examiner]  # by source
+    cuts_name: str  # of the cache files in which counting has left the boilerplate
+
+    def rows(self, file: RawFile) -> pa.Table:
+        rows, examiner, boilerplate = file.rows(), self.examiners[file.source], None
+        annotations = file.annotations(rows["doc_id"])
+        if examiner.settings.boilerplate:
+            if (stored := file.cache(rows["doc_id"]).read(self.cuts_name)) is None:
+                raise LakemillError("The pipeline's cache was deleted during curation. Run it again.")
+            boilerplate = stored["cuts"]
+        facts = examiner.facts(annotations, boilerplate)
+        return file.arrived(pa.table(rows.columns + facts.columns, rows.column_names + facts.column_names))
 
 
-def scan(examiner: Examiner, route: Route, files: list[RawFile]) -> Addressed:
-    for rows in gathered((_rows(examiner, file) for file in files), _BATCH_BYTES):
+def scan(scanner: Scanner, route: Route, files: list[RawFile]) -> Addressed:
+    for rows in gathered(map(scanner.rows, files), _BATCH_BYTES):
         yield from route(rows)
 
 
@@ -46,8 +54,7 @@ def after_updates(route: Route, tables: list[pa.Table]) -> Addressed:
 
 
 def by_doc_id(count: int, rows: pa.Table) -> Addressed:
-    unwanted = [name for name in (*_OF_UPDATES, "bands") if name in rows.column_names]
-    return rules.by_doc_id(rows.drop_columns(unwanted), count)
+    return rules.by_doc_id(rows.drop_columns([name for name in _SPENT if name in rows.column_names]), count)
 
 
 def by_update_key(count: int, rows: pa.Table) -> Addressed:
@@ -55,20 +62,24 @@ def by_update_key(count: int, rows: pa.Table) -> Addressed:
 
 
 def by_band(count: int, exclude: list[str], rows: pa.Table) -> Iterator[tuple[int, pa.Table]]:
+    """Send the keys that duplicates share: their MinHash bands, or else the id that their equal texts would have."""
     live, _ = rules.partition(rules.drop_judged(rules.drop_excluded(rows, exclude)))
-    if len(live):
-        nodes, first = np.unique(rules.nodes_of(live["doc_id"]), return_index=True)
-        keys = stored_band_keys(live)[first].ravel()
-        bands = pa.table({"key": keys, "node": np.repeat(nodes, rules.BANDS)}).filter(keys != 0)
+    if "bands" in live.column_names:
+        keys, nodes = _band_keys(live), rules.nodes_of(live["doc_id"])
+        _, first = np.unique(nodes + keys.sum(axis=1), return_index=True)  # copies need to be sent only once
+        keys, nodes = keys[first].ravel(), np.repeat(nodes[first], rules.BANDS)
+    else:
+        live = live.filter(live["same_as"].is_valid())
+        same = rules.nodes_of(live["same_as"])  # a document that has this text as it is gets linked as that node
+        keys, nodes = np.tile(same, 2), np.concatenate([rules.nodes_of(live["doc_id"]), same])
+    if keys.any():
+        bands = pa.table({"key": keys, "node": nodes}).filter(keys != 0)
         yield from rules.grouped(bands, rules.range_of(keys[keys != 0], count))
 
 
-def _rows(examiner: Examiner, file: RawFile) -> pa.Table:
-    rows = pa.concat_tables(read_part(file.location, _WITHOUT_TEXT.names)).cast(_WITHOUT_TEXT)
-    rows = rules.with_metadata_id(rows)
-    facts = facts_of(examiner, file.location, rows["doc_id"], file.cached)
-    columns = dict(zip(rows.column_names + facts.column_names, rows.columns + facts.columns, strict=True))
-    place = {"file": np.full(len(rows), file.number, np.int32), "row": np.arange(len(rows), dtype=np.int32)}
-    rows = pa.table(columns | place | {"reason": pa.nulls(len(rows), pa.string())})
-    rows = rows if file.ends is None else below(rows, file.ends)
-    return rules.drop(rows, rows["tombstone"].to_numpy(), "tombstone")
+def _band_keys(rows: pa.Table) -> np.ndarray:
+    """View the `bands` column as MinHash band keys: [rows, BANDS]."""
+    bands, width = rows["bands"].combine_chunks(), rules.BANDS
+    return np.frombuffer(bands.buffers()[1] or b"", "<u8", len(bands) * width, 8 * width * bands.offset).reshape(
+        -1, width
+    )

@@ -18,7 +18,7 @@ from lakemill_etl.curation.split.assignment import (
     assign,
     extend_history,
 )
-from lakemill_etl.curation.writing import reusable
+from lakemill_etl.curation.writing import WANTED, reusable
 from lakemill_etl.spark.jobs import Addressed
 from lakemill_etl.tables.parts import PartFile, write_part
 from lakemill_etl.tables.schemas import SCHEMAS
@@ -31,8 +31,8 @@ class Totals:
     """The count, size and hash of one source's documents in one split."""
 
     documents: int = 0
-    text_bytes: int = 0  # as ingested
-    id_sums: tuple[int, ...] = (0, 0, 0, 0)  # of id_words: a hash of the set that no order or grouping changes
+    text_bytes: int = 0  # before redaction
+    id_sums: tuple[int, ...] = (0, 0, 0, 0)  # of doc_ids and text_ids: a hash that no order or grouping changes
 
     def add(self, other: "Totals") -> None:
         self.documents += other.documents
@@ -50,12 +50,18 @@ class Settlement:
     findings: Findings = field(default_factory=Findings)
     released: int = 0
     refused: int = 0
-    wanted_bytes: int = 0  # the text size of the kept rows that are in none of parts["curated"] yet
+    # The text size of the kept rows that are in none of parts["curated"] yet: from `raw`, and from earlier files.
+    wanted_bytes: int = 0
+    trimmed_bytes: int = 0
+
+    def groups(self) -> list[tuple[str, str, int, tuple[int, ...]]]:
+        """List each source and split with the count and the hash of its documents: what content ids are made of."""
+        return sorted((*group, totals.documents, totals.id_sums) for group, totals in self.totals.items())
 
 
 def gather_clusters(plan: CurationPlan, tables: list[pa.Table]) -> Addressed:
     """Send each row that has near-duplicates to its cluster's bucket."""
-    labels, rows = _having("label", tables), _having("reason", tables)
+    labels, rows = rules.having("label", tables), rules.having("reason", tables)
     if labels and rows:
         nodes = pa.array(rules.nodes_of(rows["doc_id"]))
         rows = rows.append_column("label", labels["label"].take(pc.index_in(nodes, labels["node"].combine_chunks())))
@@ -71,10 +77,10 @@ def name_winners(plan: CurationPlan, tables: list[pa.Table]) -> Addressed:
 
 def settle(plan: CurationPlan, bucket: int, tables: list[pa.Table]) -> tuple[Settlement, Addressed]:
     """Decide a bucket's rows, write `dropped` and the split history, and list the rows that `curated` still lacks."""
-    result, wanted = Settlement(), None
-    history = _having("state", tables) or HISTORY.empty_table()
-    if rows := _having("reason", tables):
-        kept, dropped = _decided(plan, rows, _having("winner", tables) or _WINNERS.empty_table())
+    result, onward = Settlement(), []
+    history = rules.having("state", tables) or HISTORY.empty_table()
+    if rows := rules.having("reason", tables):
+        kept, dropped = _decided(plan, rows, rules.having("winner", tables) or _WINNERS.empty_table())
         assignment = assign(kept["doc_id"], history, plan.settings.validation_fraction, plan.chosen)
         result.released, result.refused = assignment.released, assignment.refused
         history = extend_history(history, kept["doc_id"], assignment.states)
@@ -85,17 +91,13 @@ def settle(plan: CurationPlan, bucket: int, tables: list[pa.Table]) -> tuple[Set
         for source in pc.unique(dropped["source"]).to_pylist():
             mine = dropped.filter(pc.equal(dropped["source"], source))
             result.parts["dropped"] += write_part(plan.folders["dropped"], mine, SCHEMAS["dropped"], (source,))
-        result.parts["curated"], present = reusable(plan, bucket, kept)
-        wanted = kept.select(["file", "row", "split"]).filter(~present)
-        result.wanted_bytes = int(kept["size"].to_numpy()[~present].sum())
+        reuse = reusable(plan, bucket, kept)
+        wanted = kept.select(WANTED).filter(~reuse.present)
+        onward = [*reuse.trimmed, *rules.grouped(wanted, wanted["file"].to_numpy())]
+        result.parts["curated"], result.trimmed_bytes = reuse.whole, reuse.trimmed_bytes
+        result.wanted_bytes = int(kept["size"].to_numpy()[~reuse.present].sum())
     result.parts["history"] = write_part(plan.folders["history"], history.sort_by("doc_id"), HISTORY, ("splits",))
-    return result, rules.grouped(wanted, wanted["file"].to_numpy()) if wanted else ()
-
-
-def _having(column: str, tables: list[pa.Table]) -> pa.Table | None:
-    """Join the tables that have this column. A bucket holds several kinds, which their columns tell apart."""
-    chosen = [table for table in tables if column in table.column_names]
-    return pa.concat_tables(chosen).combine_chunks() if chosen else None
+    return result, onward
 
 
 def _filtered(plan: CurationPlan, rows: pa.Table) -> pa.Table:
@@ -108,7 +110,8 @@ def _decided(plan: CurationPlan, rows: pa.Table, winners: pa.Table) -> tuple[pa.
     rows = rules.in_order(rows) if plan.settings.dedup == "none" else rules.drop_copies(rows)
     near = pc.index_in(rows["doc_id"], winners["doc_id"].combine_chunks())
     winner = pc.coalesce(winners["winner"].take(near), rows["doc_id"])
-    rows = rules.drop(rows, pc.not_equal(winner, rows["doc_id"]).to_numpy(), "near_duplicate")
+    reason = "near_duplicate" if plan.settings.dedup == "near" else "exact_duplicate"
+    rows = rules.drop(rows, pc.not_equal(winner, rows["doc_id"]).to_numpy(), reason)
     is_duplicate = pc.is_in(rows["reason"], pa.array(rules.DUPLICATES))
     copies = rows["doc_id"].filter(is_duplicate).value_counts()
     exact = pc.add(copies.field("counts").take(pc.index_in(rows["doc_id"], copies.field("values"))), 1)
@@ -119,6 +122,7 @@ def _decided(plan: CurationPlan, rows: pa.Table, winners: pa.Table) -> tuple[pa.
 
 def _count_kept(kept: pa.Table, assignment: Assignment, result: Settlement) -> None:
     trained, words, sizes = assignment.states == TRAIN, rules.id_words(kept["doc_id"]), kept["size"].to_numpy()
+    words[kept["text_id"].is_valid().to_numpy()] += rules.id_words(kept["text_id"].drop_null())
     for source in pc.unique(kept["source"]).to_pylist():
         mine = pc.equal(kept["source"], source).to_numpy()
         train, held_out = (

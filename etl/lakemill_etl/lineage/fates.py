@@ -66,8 +66,8 @@ def _appearances(tables: Tables, name: str) -> list[Appearance]:
     # The last curation may be older than `raw`, so its verdicts count only for rows that are still there.
     verdicts = {
         place(row): _verdict(row)
-        for table, more in (("dropped", ["reason", "duplicate_of"]), ("curated", ["split"]))
-        for row in search(tables, current_files(tables, table), NAMING + more, named)
+        for table, more in (("dropped", ["reason", "duplicate_of"]), ("curated", ["split", "removed_bytes"]))
+        for row in search(tables, current_files(tables, table), [*NAMING, *more, "quality"], named)
     }
     current = current_files(tables, "raw")
     rows = {
@@ -84,8 +84,12 @@ def _appearances(tables: Tables, name: str) -> list[Appearance]:
 
 
 def _verdict(row: ColumnValues) -> ColumnValues:
+    row = row | {"scores": {} if row["quality"] is None else {"quality": row["quality"]}}
     if "split" in row:
-        return row | {"fate": "in_dataset" if row["split"] == "train" else "held_out"}
+        return row | {
+            "removed_bytes": row["removed_bytes"] or 0,
+            "fate": "in_dataset" if row["split"] == "train" else "held_out",
+        }
     if row["reason"].endswith("duplicate"):
         return row | {"fate": "duplicate"}
     return row | {"fate": "replaced" if row["reason"] in _SUPERSEDED else "filtered"}

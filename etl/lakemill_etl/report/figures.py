@@ -13,12 +13,13 @@ from lakemill.lineage.breakdown import FEW_VALUES, Value, kept_fields
 from lakemill.storage.artifacts import Shard
 from lakemill.storage.home import Home
 from lakemill_etl.curation import rules
-from lakemill_etl.curation.findings import histogram, summed
+from lakemill_etl.curation.findings import SCORE_BINS, Scores, histogram, summed
 from lakemill_etl.lineage.values import field_values
 from lakemill_etl.tables.parts import read_part
 from lakemill_etl.tables.store import Tables
 
 _MOST_VALUES, _LARGEST_SHOWN = 10_000, 10
+_THRESHOLD_STEP = SCORE_BINS // 10
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,31 @@ class Share:
     tokens: int
 
 
+@dataclass(frozen=True)
+class ScoreBin:
+    low: float
+    kept: int
+    dropped: int
+
+
+@dataclass(frozen=True)
+class KeptShare:
+    documents: float
+    text: float
+
+
+def score_bins(scores: Scores, dropped: int) -> list[ScoreBin]:
+    """Divide each bin's rows between the sides of the threshold. The dropped ones are the lowest."""
+    below = np.diff(np.minimum(np.cumsum([0, *scores.rows]), dropped)).tolist()
+    return [ScoreBin(n / SCORE_BINS, scores.rows[n] - below[n], below[n]) for n in range(SCORE_BINS)]
+
+
+def kept_at(scores: Scores) -> dict[float, KeptShare]:
+    """Say what each of a few thresholds would keep."""
+    rows, text = (np.cumsum(each[::-1])[::-1] / max(sum(each), 1) for each in (scores.rows, scores.text_bytes))
+    return {n / SCORE_BINS: KeptShare(rows[n], text[n]) for n in range(_THRESHOLD_STEP, SCORE_BINS, _THRESHOLD_STEP)}
+
+
 def rejections(tables: Tables) -> Counter[tuple[str, str]]:
     """Count the rows of `rejects` by source and reason."""
     sources, counts = {source.name for source in tables.home.config.sources}, Counter[tuple[str, str]]()
@@ -46,11 +72,13 @@ def rejections(tables: Tables) -> Counter[tuple[str, str]]:
 
 
 def funnel(accepted: int, rejected: int, not_matching: int, dropped: Counter[str]) -> list[Step]:
-    named = {*rules.ON_REQUEST, *rules.DUPLICATES, "contaminated"}
+    named = {*rules.ON_REQUEST, *rules.DUPLICATES, "contaminated", rules.LOW_QUALITY, rules.ONLY_BOILERPLATE}
     losses = {
         "After updates and exclusions": sum(dropped[reason] for reason in rules.ON_REQUEST),
         "After filters": sum(count for reason, count in dropped.items() if reason not in named),
         "After decontamination": dropped["contaminated"],
+        "After boilerplate removal": dropped[rules.ONLY_BOILERPLATE],
+        "After the quality filter": dropped[rules.LOW_QUALITY],
         "After exact duplicates": dropped["exact_duplicate"],
         "After near-duplicates": dropped["near_duplicate"],
     }

@@ -45,6 +45,9 @@ def render(home: Home, outcomes: Mapping[str, Outcome]) -> str:
     not_matching = sum(source.not_matching for source in lake.sources.values()) if lake else 0
     # Rows that someone asked to remove are not put on show.
     examples = [each for drops in findings.drops if drops.reason not in rules.ON_REQUEST for each in drops.examples]
+    examples += [each for scores in findings.scores.values() for each in (*scores.above, *scores.below)]
+    examples += [passage.example for passage in findings.passages] + [cluster.kept for cluster in findings.clusters]
+    low = {drops.source: drops.rows for drops in findings.drops if drops.reason == rules.LOW_QUALITY}
     documents, tokens = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for shard in shards:
         documents[shard.source, shard.split] += shard.documents
@@ -61,7 +64,9 @@ def render(home: Home, outcomes: Mapping[str, Outcome]) -> str:
         funnel=figures.funnel(curated.input, rejected.total(), not_matching, Counter(curated.dropped)),
         rejected=rejected.most_common(),
         lake=lake,
-        texts=excerpts(tables, examples + [cluster.kept for cluster in findings.clusters], _EXCERPT_CHARACTERS),
+        texts=excerpts(tables, examples, _EXCERPT_CHARACTERS),
+        score_bins={name: figures.score_bins(each, low.get(name, 0)) for name, each in findings.scores.items()},
+        kept_at={name: figures.kept_at(each) for name, each in findings.scores.items()},
         withheld=rules.ON_REQUEST,
         documents=documents,
         tokens=tokens,

@@ -64,6 +64,10 @@ class Buckets:
     def rescatter(self, function: Callable[[list[pa.Table]], Addressed]) -> Blocks:
         return self._blocks.mapPartitions(partial(_guarded, lambda blocks: _pack(function(_unpack(blocks)))))
 
+    def rescatter_each(self, function: Callable[[int, list[pa.Table]], Addressed]) -> Blocks:
+        """As `rescatter`, for a function that needs the bucket's number."""
+        return self._each(lambda bucket, tables: _pack(function(bucket, tables)))
+
     def reduce(self, title: str, function: Callable[[int, list[pa.Table]], R]) -> list[R]:
         with _watched(self._blocks.context, title):
             return self._each(lambda bucket, tables: [function(bucket, tables)]).collect()

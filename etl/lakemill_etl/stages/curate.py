@@ -1,23 +1,25 @@
 """The `curate` stage: `raw` into `curated` and `dropped`."""
 
 import logging
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from pyiceberg.table import Table
 
 from lakemill.errors import LakemillError, UsageError
-from lakemill.pipeline.stage import CachedStage, StageContext
-from lakemill.storage.artifacts import Record
+from lakemill.pipeline.results import StoredResults
+from lakemill.pipeline.stage import CachedStage, Erasing, StageContext
 from lakemill.storage.hashing import digest
 from lakemill.storage.home import Home
 from lakemill.storage.outcome import Outcome
-from lakemill_etl.curation import job
-from lakemill_etl.curation.annotators import examining
-from lakemill_etl.curation.annotators.custom import CustomFilter
-from lakemill_etl.curation.annotators.evaluation_files import evaluation_items
-from lakemill_etl.curation.annotators.examining import Examiner
+from lakemill.storage.problems import Problem, Survey
+from lakemill_etl.curation import job, limits
+from lakemill_etl.curation.materials import CurationInputs, Materials, settings_identity
+from lakemill_etl.curation.quality.stored import AppliedQuality, forget
 from lakemill_etl.curation.redaction import text_version
 from lakemill_etl.curation.result import CurationResult
+from lakemill_etl.curation.settling import Settlement
 from lakemill_etl.curation.split.assignment import VALIDATION
 from lakemill_etl.curation.split.history import SplitHistory, read_history, write_history
 from lakemill_etl.ingestion import ledger as ledgers
@@ -28,14 +30,9 @@ from lakemill_etl.tables.store import CURATED_WITH, RAW_TAG, Tables, retrying
 
 log = logging.getLogger(__name__)
 
+# Raised when a released rule is corrected. It is no part of the fingerprint, so that a result that was right stays.
+EDITION = 2
 _TEXT_VERSION = "lakemill.text-version"  # in the summary of a snapshot of `curated`
-
-
-class CurationInputs(Record):
-    """The content ids of what stands behind the config's paths."""
-
-    decontaminate: str  # of the evaluation text
-    custom_filters: list[str]  # of each filter's code
 
 
 class CurateDocuments(CachedStage[CurationInputs]):
@@ -45,24 +42,22 @@ class CurateDocuments(CachedStage[CurationInputs]):
     writes_tables = True
 
     def pin(self, home: Home) -> CurationInputs:
-        settings = home.config.curate
-        if settings.languages:
-            from lakemill_etl.curation.annotators.languages import check_codes
+        return Materials.read(home).pinned()
 
-            check_codes(settings.languages)
-        return _pinned(evaluation_items(home), [CustomFilter.load(path) for path in settings.custom_filters])
+    def warnings(self, home: Home, pinned: CurationInputs) -> list[str]:
+        return pinned.warnings
 
     def identity(self, context: StageContext[CurationInputs]) -> dict[str, Any]:
-        settings = context.config.curate
-        unused = set() if settings.filters == "gopher" else {"gopher"}
-        by_content = context.pinned.model_dump() | {"exclude": digest(sorted(settings.exclude))}
-        if texts := context.suites().texts():
-            by_content["suites"] = digest(sorted(texts))
+        config, pinned = context.config, context.pinned
+        by_content = pinned.model_dump(include={"decontaminate", "custom_filters"})
+        own = {s.name: settings_identity(config.curation_of(s)) for s in config.sources if s.curate.overrides()}
+        texts = context.suites().texts()
+        newer = {"suites": texts and digest(sorted(texts)), "sources": own, "files": pinned.others}
         return {
             "documents": {name: source.content_id for name, source in _landed(context).items()},
-            "keyed": sorted(source.name for source in context.config.sources if source.kafka and source.kafka.keyed),
-            "curate": settings.hashed(exclude=unused) | by_content,
-            "rules": [examining.VERSION, text_version(settings.redact_pii)],
+            "keyed": sorted(source.name for source in config.sources if source.kafka and source.kafka.keyed),
+            "curate": settings_identity(config.curate) | by_content | {key: v for key, v in newer.items() if v},
+            "rules": [1, text_version(config.curate.redact_pii)],
         }
 
     def run(self, context: StageContext[CurationInputs]) -> Outcome:
@@ -72,12 +67,13 @@ class CurateDocuments(CachedStage[CurationInputs]):
         if not any(source.accepted for source in landed.values()):
             raise UsageError("No source has given a document yet. Add some, or look at `lakemill data dump rejects`.")
         tables = Tables(context.home)
+        tables.add_new_columns()
         raw_snapshot_id, raw = _raw_parts(tables, landed)
         curated = tables.load("curated")
         history = read_history(tables, curated)
         version = text_version(context.config.curate.redact_pii)
         earlier = [] if context.forced else _earlier_parts(tables, curated, version)
-        done = job.curate(tables, _examiner(context), landed, raw, history.parts, earlier, afresh=context.forced)
+        done, quality = _curated(context, tables, raw, history, earlier)
         reasons = done.findings.by_reason()
         kept, arrived = sum(t.documents for t in done.totals.values()), sum(s.accepted for s in landed.values())
         if kept + reasons.total() != arrived:
@@ -85,7 +81,7 @@ class CurateDocuments(CachedStage[CurationInputs]):
                 f"{arrived:,} rows were ingested, but curation found {kept + reasons.total():,}: a source was "
                 "read afresh meanwhile, or another program changed `raw`. Start a new run."
             )
-        _warn(context, done.refused, {source for source, _ in done.totals})
+        warnings = _warnings(context, done, quality)
 
         history = SplitHistory(parts=done.parts["history"], releases=history.releases + bool(done.released))
         properties = write_history(tables, history)
@@ -97,7 +93,7 @@ class CurateDocuments(CachedStage[CurationInputs]):
                 tables, curated, done.parts["curated"], properties, companions | {_TEXT_VERSION: version}
             )
 
-        groups = sorted((*group, totals.documents, totals.id_sums) for group, totals in done.totals.items())
+        groups = done.groups()
         held_out = sorted(
             (p.partition, p.id_range, p.uri) for p in done.parts["curated"] if p.partition[1] == VALIDATION
         )
@@ -118,8 +114,20 @@ class CurateDocuments(CachedStage[CurationInputs]):
             releases=history.releases,
             text_bytes=text_bytes,
             findings=done.findings,
+            edition=EDITION,
+            quality=quality,
+            boilerplate_bytes=sum(done.findings.boilerplate_bytes.values()),
+            warnings=warnings,
         )
         return _outcome(result, digest([version, groups]), sum(group[2] for group in groups if group[1] == VALIDATION))
+
+    def erase(self, stored: StoredResults, erasing: Erasing) -> None:
+        forget(stored.home, erasing.doc_ids)
+
+    def problems(self, stored: StoredResults, survey: Survey) -> Iterator[Problem]:
+        from lakemill_etl.integrity import quality
+
+        return quality.problems(stored.home)
 
     def reuse(self, context: StageContext[CurationInputs], outcome: Outcome) -> bool:
         result = outcome.read(CurationResult)
@@ -137,6 +145,9 @@ class CurateDocuments(CachedStage[CurationInputs]):
             if part.uri.startswith(tables.data("curated").uri) and stored.get(part.uri) != part.size:
                 log.info("%s is missing or cut short, so curation runs again.", part.uri)
                 return False
+        if result.edition < EDITION and not _is_still_right(context, tables, outcome):
+            log.info("The stored result has a fault that this release corrects, so curation runs again.")
+            return False
         for table, snapshot_id in wanted:
             if table.metadata.current_snapshot_id != snapshot_id:
                 with tables.errors():
@@ -144,27 +155,37 @@ class CurateDocuments(CachedStage[CurationInputs]):
         return True
 
 
-def _pinned(items: list[str], custom: list[CustomFilter]) -> CurationInputs:
-    return CurationInputs(decontaminate=digest(items), custom_filters=[each.version for each in custom])
+def _curated(
+    context: StageContext[CurationInputs],
+    tables: Tables,
+    raw: dict[str, list[PartFile]],
+    history: SplitHistory,
+    earlier: list[PartFile],
+) -> tuple[Settlement, list[AppliedQuality]]:
+    materials = Materials.read(context.home)
+    if materials.pinned() != context.pinned:
+        raise LakemillError(
+            "An evaluation file, a custom filter, a blocklist or an example changed after this run began. "
+            "Start a new run."
+        )
+    inputs = job.Inputs(_landed(context), raw, history.parts, earlier, list(context.suites().texts()), context.forced)
+    return job.curate(tables, materials, inputs)
 
 
-def _examiner(context: StageContext[CurationInputs]) -> Examiner:
-    settings, items = context.config.curate, evaluation_items(context.home)
-    custom, overlap = [CustomFilter.load(path) for path in settings.custom_filters], None
-    if _pinned(items, custom) != context.pinned:
-        raise LakemillError("An evaluation file or a custom filter changed after this run began. Start a new run.")
-    protected = sorted({*items, *context.suites().texts()})
-    if settings.decontaminate or protected:
-        from lakemill_etl.curation.annotators.overlap import SHORTEST_ITEM, Overlap  # numba takes a second to load
-
-        overlap = Overlap.of(protected, settings.decontaminate_words)
-        asked_for = overlap if protected == items else Overlap.of(items, settings.decontaminate_words)
-        if settings.decontaminate and not asked_for.ngrams:
-            raise UsageError(
-                f"No text in the files of curate.decontaminate has {min(SHORTEST_ITEM, settings.decontaminate_words)} "
-                "words, so nothing could match. Check the files, or lower curate.decontaminate_words."
-            )
-    return Examiner(settings, tuple(custom), overlap, digest(protected))
+def _is_still_right(context: StageContext[CurationInputs], tables: Tables, outcome: Outcome) -> bool:
+    """Check, once, that today's rules give the result of an earlier edition. Nothing is committed."""
+    marker, result = context.work / f"right-in-edition-{EDITION}", outcome.read(CurationResult)
+    if marker.exists():
+        return True
+    log.info("Checking the curation of an earlier release against today's rules, once.")
+    curated = tables.load("curated")
+    earlier, raw = tables.parts(curated, result.snapshot_id), _raw_parts(tables, _landed(context))[1]
+    done, _ = _curated(context, tables, raw, read_history(tables, curated), earlier)
+    for part in {part for parts in done.parts.values() for part in parts} - set(earlier):
+        tables.discard(part)
+    if is_right := digest([text_version(context.config.curate.redact_pii), done.groups()]) == outcome.content_id:
+        marker.write_bytes(b"")
+    return is_right
 
 
 def _earlier_parts(tables: Tables, curated: Table, version: str) -> list[PartFile]:
@@ -226,12 +247,21 @@ def _replace(
         ) from error
 
 
-def _warn(context: StageContext[CurationInputs], refused: int, present: set[str]) -> None:
-    if refused > 1:
-        log.info("%d documents stay in the train split whatever validation_fraction says: they were in it.", refused)
-    for source in context.config.sources:
-        if not source.indexed and source.name not in present:
-            log.warning('Source "%s" has no documents after curation.', source.name)
+def _warnings(context: StageContext[CurationInputs], done: Settlement, quality: list[AppliedQuality]) -> list[str]:
+    """Log what the user should know of this result, and return it for the closing summary."""
+    if done.refused > 1:
+        log.info(
+            "%d documents stay in the train split whatever validation_fraction says: they were in it.", done.refused
+        )
+    kept, kept_bytes = Counter[str](), Counter[str]()
+    for (source, _), totals in done.totals.items():
+        kept[source] += totals.documents
+        kept_bytes[source] += totals.text_bytes
+    warnings = [text for each in quality for text in (*each.warnings(), *limits.drift(each, done.findings))]
+    warnings += limits.losses(context.config, done.findings, kept, kept_bytes)
+    for warning in warnings:
+        log.warning("%s", warning)
+    return warnings
 
 
 def _nothing(context: StageContext[CurationInputs]) -> CurationResult:
@@ -249,4 +279,6 @@ def _nothing(context: StageContext[CurationInputs]) -> CurationResult:
 
 def _outcome(result: CurationResult, content_id: str, held_out: int = 0) -> Outcome:
     summary = f"{result.kept:,} documents kept ({held_out:,} held out), {result.input - result.kept:,} dropped"
+    if accuracies := [f"{each.accuracy:.1%}" for each in result.quality if each.accuracy is not None]:
+        summary += f"; the quality filter's accuracy is {' and '.join(accuracies)}"
     return Outcome.of(result, content_id=content_id, summary=summary)

@@ -20,6 +20,7 @@ from lakemill_etl.curation.redaction import text_version
 from lakemill_etl.curation.result import CurationResult, curated_documents
 from lakemill_etl.erasure.shards import erase_from_shards
 from lakemill_etl.spark.jobs import run_each
+from lakemill_etl.tokenizing import loss
 from lakemill_etl.tokenizing.earlier import SUFFIXES, WrittenShard
 from lakemill_etl.tokenizing.encoders import FastokensMismatch
 from lakemill_etl.tokenizing.shards import ShardTask, write_shard
@@ -34,12 +35,14 @@ class TokenizingResult(Tokenized):
     internal: ClassVar[tuple[str, ...]] = ("sizes",)
 
     sizes: list[list[int]]  # of each shard's files, in the order of SUFFIXES
+    lost: dict[str, loss.LostText] = {}  # by source: the text that the tokenizer cannot give back
+    warnings: list[str] = []
 
 
 class _LastTokenization(Record):
     """What the cache remembers of the last tokenization, so that the next can reuse its tokens."""
 
-    recipe: str  # all but the doc_id that decides a document's tokens
+    recipe: str  # all but its key that decides a document's tokens
     shards: list[WrittenShard] = []
     unfaithful: str | None = None  # why fastokens was not used
 
@@ -64,6 +67,9 @@ class Tokenize(CachedStage[None]):
             if stored and stored.recipe == last.recipe:
                 last = stored
         groups = curated_documents(context.home, context.result(CurationResult))
+        lost = loss.measure(context.home.locate(context.result(FittedTokenizer).tokenizer).read_bytes(), groups)
+        for warning in (warnings := loss.check(lost, context.config.tokenizer.max_lost_share)):
+            log.warning("%s", warning)
         written, unfaithful = _write(context, groups, last)
         if unfaithful:  # one sample is enough to doubt every shard, old or new
             last = _LastTokenization(recipe=last.recipe, unfaithful=unfaithful)
@@ -75,15 +81,16 @@ class Tokenize(CachedStage[None]):
         shards = [each.shard for each in written]
         reused = sum(not shard.prefix.startswith(context.attempt.uri) for shard in shards)
         summary = f"{sum(shard.tokens for shard in shards):,} tokens in {len(shards)} shards"
-        sizes = [each.sizes for each in written]
+        sizes, tokenizer = [each.sizes for each in written], context.result(FittedTokenizer).model_dump()
         return Outcome.of(
-            TokenizingResult(**context.result(FittedTokenizer).model_dump(), shards=shards, sizes=sizes),
+            TokenizingResult(**tokenizer, shards=shards, sizes=sizes, lost=lost, warnings=warnings),
             content_id=digest([tokenizer_id, [(shard.source, shard.split, shard.content_id) for shard in shards]]),
             summary=f"{summary} ({reused} reused)" if reused else summary,
         )
 
     def reuse(self, context: StageContext[None], outcome: Outcome) -> bool:
         result = outcome.read(TokenizingResult)
+        loss.check(result.lost, context.config.tokenizer.max_lost_share)  # the limit may have been lowered
         if not context.home.locate(result.tokenizer).exists():
             log.info("%s is missing, so tokenizing runs again.", result.tokenizer)
             return False

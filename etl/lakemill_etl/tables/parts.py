@@ -83,9 +83,9 @@ class PartWriter:
 
 def with_newer(rows: pa.Table, wanted: list[str]) -> pa.Table:
     """Add, as null, the wanted columns that a file from before their time lacks."""
-    for name in ADDED_COLUMNS:
+    for name, kind in ADDED_COLUMNS.items():
         if name in wanted and name not in rows.column_names:
-            rows = rows.append_column(name, pa.nulls(len(rows), pa.string()))
+            rows = rows.append_column(name, pa.nulls(len(rows), kind))
     return rows
 
 

@@ -28,11 +28,33 @@ SCHEMAS = {
     ),
     "rejects": _schema(origin=_STRING, reason=_STRING, detail=_STRING, source=_STRING, input=_STRING, position=_LONG),
     "curated": _schema(
-        doc_id=_STRING, key=_STRING, origin=_STRING, text=_TEXT, source=_STRING, split=_STRING, metadata=_TEXT
+        doc_id=_STRING,
+        key=_STRING,
+        origin=_STRING,
+        text=_TEXT,
+        source=_STRING,
+        split=_STRING,
+        metadata=_TEXT,
+        text_id=_STRING,  # a hash that changes with the text, where that depends on more than doc_id
+        removed_bytes=_LONG,  # by boilerplate removal and `filters: fineweb`
+        quality=pa.float64(),  # the quality filter's score
     ),
     "dropped": _schema(
-        doc_id=_STRING, key=_STRING, origin=_STRING, reason=_STRING, source=_STRING, duplicate_of=_STRING
+        doc_id=_STRING,
+        key=_STRING,
+        origin=_STRING,
+        reason=_STRING,
+        source=_STRING,
+        duplicate_of=_STRING,
+        quality=pa.float64(),
     ),
 }
-ADDED_COLUMNS = ("metadata", "field_sizes")  # strings, which the files of the first release lack
+# The columns that the files of the first release lack.
+ADDED_COLUMNS = {
+    "metadata": _STRING,
+    "field_sizes": _STRING,
+    "text_id": _STRING,
+    "removed_bytes": _LONG,
+    "quality": pa.float64(),
+}
 PARTITIONS = {"raw": ("source",), "rejects": ("source",), "curated": ("source", "split"), "dropped": ("source",)}

@@ -259,7 +259,8 @@ def _has_many_manifests(table: Table) -> bool:
 def _iceberg_type(kind: pa.DataType) -> types.IcebergType:
     if pa.types.is_timestamp(kind):
         return types.TimestamptzType()
-    return {pa.int64(): types.LongType(), pa.bool_(): types.BooleanType()}.get(kind, types.StringType())
+    others = {pa.int64(): types.LongType(), pa.float64(): types.DoubleType(), pa.bool_(): types.BooleanType()}
+    return others.get(kind, types.StringType())
 
 
 def _data_file(part: PartFile, table: Table) -> DataFile:

@@ -1,4 +1,7 @@
-"""Reusing the tokens in the last tokenization's shards, by doc_id. A shard that has changed since is not used."""
+"""Reusing the tokens in the last tokenization's shards, by key. A shard that has changed since is not used.
+
+A document's key is its doc_id and then its text_id, or zeros if it has none: curation may rewrite a document's text.
+"""
 
 import hashlib
 from collections.abc import Iterable
@@ -8,13 +11,15 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from lakemill.indexed.doc_ids import DamagedDocIds, read_doc_ids
+from lakemill.indexed.doc_ids import DOC_ID, DamagedDocIds, read_doc_ids
 from lakemill.indexed.format import parse
 from lakemill.storage import Location
 from lakemill.storage.artifacts import Record, Shard
 from lakemill.storage.hashing import digest
 
 SUFFIXES = (".bin", ".idx", ".ids")
+TEXT_IDS = ".texts"  # the text_ids, beside a shard that has any
+KEY = np.dtype("S32")
 
 
 class WrittenShard(Record):
@@ -22,13 +27,14 @@ class WrittenShard(Record):
     id_range: tuple[str, str]
     sizes: list[int]  # the sizes of its .bin, .idx and .ids
     documents_id: str  # the digest of its .ids
+    texts_id: str | None = None  # the digest of its .texts
 
 
 @dataclass(frozen=True)
 class EarlierShard:
     written: WrittenShard
     tokens: Location
-    doc_ids: np.ndarray
+    keys: np.ndarray
     offsets: np.ndarray  # [documents + 1], in bytes
 
     @classmethod
@@ -36,22 +42,39 @@ class EarlierShard:
         """Open a shard, or return None if a file is gone or has changed, as after `gc` or `erase`."""
         try:
             index, doc_ids = files[1].read_bytes(), read_doc_ids(files[2])
+            texts = files[0].at(written.shard.prefix + TEXT_IDS).read_bytes() if written.texts_id else None
             with files[0].open() as tokens:
                 digests = [_digest(iter(lambda: tokens.read(1 << 20), b"")), bytes_digest(index)]
         except (FileNotFoundError, DamagedDocIds):
             return None
         if (digest(digests), bytes_digest(doc_ids.tobytes())) != (written.shard.content_id, written.documents_id):
             return None
+        if texts is not None and bytes_digest(texts) != written.texts_id:
+            return None
         offsets = np.append(parse(np.frombuffer(index, np.uint8)).offsets, written.sizes[0])
-        return cls(written, files[0], doc_ids, offsets)
+        return cls(written, files[0], joined(doc_ids.tobytes(), texts), offsets)
 
     def between(self, lowest: bytes, highest: bytes) -> tuple[np.ndarray, pa.Array]:
-        """Read the doc_ids from `lowest` to `highest`, and the bytes of each document's tokens."""
-        first, last = np.searchsorted(self.doc_ids, lowest), np.searchsorted(self.doc_ids, highest, side="right")
+        """Read the keys from `lowest` to `highest`, and the bytes of each document's tokens."""
+        first, last = np.searchsorted(self.keys, lowest), np.searchsorted(self.keys, highest, side="right")
         offsets = self.offsets[first : last + 1]
         with self.tokens.open() as tokens:
             tokens.seek(offsets[0])
-            return self.doc_ids[first:last], as_binary(tokens.read(offsets[-1] - offsets[0]), offsets - offsets[0])
+            return self.keys[first:last], as_binary(tokens.read(offsets[-1] - offsets[0]), offsets - offsets[0])
+
+
+def joined(doc_ids: bytes, text_ids: bytes | None) -> np.ndarray:
+    """Make keys of ids that lie back to back."""
+    halves = [
+        np.frombuffer(ids, np.uint8).reshape(-1, DOC_ID.itemsize) for ids in (doc_ids, text_ids or bytes(len(doc_ids)))
+    ]
+    return np.hstack(halves).view(KEY).ravel()
+
+
+def parted(keys: np.ndarray) -> tuple[bytes, bytes | None]:
+    """Undo `joined`."""
+    doc_ids, text_ids = np.hsplit(keys.view(np.uint8).reshape(-1, KEY.itemsize), 2)
+    return doc_ids.tobytes(), text_ids.tobytes() if text_ids.any() else None
 
 
 def as_binary(data: bytes | np.ndarray, offsets: np.ndarray) -> pa.Array:

@@ -8,13 +8,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakemill.indexed import IndexedDatasetWriter
-from lakemill.indexed.doc_ids import DOC_ID
 from lakemill.storage import Location
 from lakemill.storage.artifacts import FittedTokenizer, Shard
 from lakemill.storage.hashing import digest, file_digest
 from lakemill_etl.curation.dataset import CuratedFile, CuratedSlice
 from lakemill_etl.curation.rules import id_bytes
-from lakemill_etl.tokenizing.earlier import SUFFIXES, EarlierShard, WrittenShard, as_binary, bytes_digest
+from lakemill_etl.tokenizing.earlier import (
+    SUFFIXES,
+    TEXT_IDS,
+    EarlierShard,
+    WrittenShard,
+    as_binary,
+    bytes_digest,
+    joined,
+    parted,
+)
 from lakemill_etl.tokenizing.encoders import FastokensMismatch, encoder_for
 
 _BATCH_CHARACTERS = 500_000  # an encoding by tokenizers takes some hundred bytes a token
@@ -37,15 +45,16 @@ class ShardTask:
 def write_shard(task: ShardTask) -> WrittenShard | FastokensMismatch | None:
     """Write a shard, or reuse an equal one. Returns None without documents, and the mismatch if fastokens differs."""
     documents = task.documents
-    held = {file: _doc_ids(*documents.rows_of(file, "doc_id")) for file, _ in documents.files}
-    doc_ids = np.sort(np.concatenate([_doc_ids(), *held.values()]))
-    if not len(doc_ids):
+    held = {file: _keys(*documents.rows_of(file, "doc_id", "text_id")) for file, _ in documents.files}
+    keys = np.sort(np.concatenate([_keys(), *held.values()]))
+    if not len(keys):
         return None
     earlier = [old for written, files in task.earlier if (old := EarlierShard.open(written, files))]
     for old in earlier:
-        if np.array_equal(old.doc_ids, doc_ids):
+        if np.array_equal(old.keys, keys):
             return old.written
     name, tokens = f"{documents.source}-{documents.split}", 0
+    doc_ids, text_ids = parted(keys)
     try:
         with task.folder.writing() as folder:
             with IndexedDatasetWriter(folder / name, dtype=task.dtype) as writer:
@@ -54,7 +63,9 @@ def write_shard(task: ShardTask) -> WrittenShard | FastokensMismatch | None:
                     writer.add_many(ids, lengths)
                     tokens += len(ids)
             files = [folder / f"{name}{suffix}" for suffix in SUFFIXES]
-            files[2].write_bytes(doc_ids.tobytes())
+            files[2].write_bytes(doc_ids)
+            if text_ids:
+                (folder / f"{name}{TEXT_IDS}").write_bytes(text_ids)
             content_id = digest([file_digest(files[0]), file_digest(files[1])])
             sizes = [file.stat().st_size for file in files]
     except FastokensMismatch as difference:
@@ -63,11 +74,17 @@ def write_shard(task: ShardTask) -> WrittenShard | FastokensMismatch | None:
         prefix=(task.folder / name).uri,
         source=documents.source,
         split=documents.split,
-        documents=len(doc_ids),
+        documents=len(keys),
         tokens=tokens,
         content_id=content_id,
     )
-    return WrittenShard(shard=shard, id_range=documents.ids, sizes=sizes, documents_id=bytes_digest(doc_ids.tobytes()))
+    return WrittenShard(
+        shard=shard,
+        id_range=documents.ids,
+        sizes=sizes,
+        documents_id=bytes_digest(doc_ids),
+        texts_id=bytes_digest(text_ids) if text_ids else None,
+    )
 
 
 def _tokens_of(
@@ -78,15 +95,15 @@ def _tokens_of(
     if not len(wanted):
         return np.zeros(0, task.dtype), np.zeros(0, np.int64)
     pieces = [shard.between(wanted[0], wanted[-1]) for shard in earlier]
-    known = np.concatenate([_doc_ids(), *(doc_ids for doc_ids, _ in pieces)])
+    known = np.concatenate([_keys(), *(keys for keys, _ in pieces)])
     for file, _ in group:
         if (new := ~np.isin(held[file], known)).any():
             rows = pa.concat_tables(task.documents.rows_of(file, "doc_id", "text"))
             texts = (rows["text"] if new.all() else rows["text"].filter(new)).to_pylist()
             pieces.append((held[file][new], _encoded(task, texts)))
-    doc_ids = np.concatenate([doc_ids for doc_ids, _ in pieces])
-    order = np.argsort(doc_ids, kind="stable")
-    tokens = pa.concat_arrays([tokens for _, tokens in pieces]).take(order[np.searchsorted(doc_ids[order], wanted)])
+    keys = np.concatenate([keys for keys, _ in pieces])
+    order = np.argsort(keys, kind="stable")
+    tokens = pa.concat_arrays([tokens for _, tokens in pieces]).take(order[np.searchsorted(keys[order], wanted)])
     lengths = pc.binary_length(tokens).to_numpy() // task.dtype.itemsize
     return np.frombuffer(tokens.buffers()[2], task.dtype, lengths.sum()), lengths
 
@@ -99,8 +116,9 @@ def _encoded(task: ShardTask, texts: list[str]) -> pa.Array:
     return pa.concat_arrays([as_binary(ids.astype(task.dtype), ends * task.dtype.itemsize) for ids, ends in batches])
 
 
-def _doc_ids(*tables: pa.Table) -> np.ndarray:
-    return np.frombuffer(b"".join(id_bytes(rows["doc_id"]) for rows in tables), DOC_ID)
+def _keys(*tables: pa.Table) -> np.ndarray:
+    ids = (b"".join(id_bytes(rows[name].fill_null("0" * 32)) for rows in tables) for name in ("doc_id", "text_id"))
+    return joined(*ids)
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:

@@ -18,7 +18,7 @@ def roles(config: Config, job_definitions: list[str], secret_parameters: dict[st
     model = [config.model.from_]
     indexed = [source.indexed for source in config.sources]
     lakes = [source.path for source in config.sources]
-    others = [config.tokenizer.from_, *config.curate.decontaminate, *config.evaluate.places().values()]
+    others = [config.tokenizer.from_, *config.curation_places().values(), *config.evaluate.places().values()]
     nodes = _allow_storage(
         config, f"{config.home}/pipelines/{config.name}/stages/train", [config.home, *model, *indexed]
     )

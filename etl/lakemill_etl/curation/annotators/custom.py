@@ -20,16 +20,18 @@ import pyarrow as pa
 
 from lakemill.errors import UsageError
 from lakemill.storage.hashing import digest, file_digest
+from lakemill_etl.curation.annotators.annotator import Annotator, Batch, Columns, Failures, marked
 from lakemill_etl.readers.metadata import decoded
 
 
-@dataclass(frozen=True)
-class CustomFilter:
+@dataclass
+class CustomFilter(Annotator):
     module: str  # an import path, or a file's path
     name: str
     source: str | None  # a file's code, which travels to the executors so that they need not see the file
-    version: str  # changes with the module's code
-    reads_metadata: bool = False
+    code_id: str  # changes with the module's code
+    takes_metadata: bool = False
+    on_demand = True
 
     @classmethod
     def load(cls, path: str) -> Self:
@@ -45,8 +47,21 @@ class CustomFilter:
             ) from None
         if not callable(function):
             raise UsageError(f"{path}, of curate.custom_filters, is not a function. Name one.")
-        version = digest([name, source or [module, file and file_digest(file)]])
-        return cls(module, name, source, version, _metadata_parameter(function) is not None)
+        code_id = digest([name, source or [module, file and file_digest(file)]])
+        return cls(module, name, source, code_id, _metadata_parameter(function) is not None)
+
+    @property
+    def reads_metadata(self) -> bool:
+        return self.takes_metadata
+
+    def identity(self) -> Any:
+        return self.code_id
+
+    def annotate(self, batch: Batch) -> Columns:
+        return {"dropped": self.drops(batch.texts, batch.metadata)}
+
+    def failures(self, columns: pa.Table) -> Failures:
+        return {f"custom_{self.name}": marked(columns["dropped"])}
 
     def drops(self, texts: pa.Array, metadata: pa.Array | pa.ChunkedArray | None = None) -> np.ndarray:
         given = "a pyarrow array of strings" + ", and a list of dicts" * self.reads_metadata

@@ -1,126 +1,149 @@
-"""Computing each document's facts: its size, the filters' verdict and its MinHash bands.
+"""Computing each document's facts from the annotators' columns: its verdict, its cuts, and what identifies its text.
 
-They are all that curation learns from the text and its metadata. They are cached for each file of `raw`, so text is
-examined once.
+They are all that the rest of curation knows of the text and its metadata.
 """
 
-import hashlib
-import unicodedata
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from lakemill.config.curation import Curate
-from lakemill.errors import LakemillError
-from lakemill.storage import Location
-from lakemill.storage.hashing import digest
-from lakemill_etl.curation.annotators.custom import CustomFilter
-from lakemill_etl.curation.rules import BANDS, id_bytes
-from lakemill_etl.tables.parts import read_part
+from lakemill_etl.curation import cuts as cutting
+from lakemill_etl.curation.annotators import steps
+from lakemill_etl.curation.annotators.annotations import Annotations, cache_name
+from lakemill_etl.curation.annotators.annotator import Annotator, Failures
 
 if TYPE_CHECKING:
     from lakemill_etl.curation.annotators.overlap import Overlap
 
-VERSION = 1  # raised whenever a rule or a hash changes
-_BANDS = pa.binary(8 * BANDS)
-_EXAMINED_IDS = b"examined-ids"
-_SHAPING = {"filters", "gopher", "languages", "decontaminate_words"}  # the keys of `curate` that change the facts
-
 
 @dataclass(frozen=True)
 class Examiner:
-    """Computes the facts of texts under one pipeline's settings."""
+    """Computes the facts of texts under one source's settings, given the annotators that need more than settings."""
 
     settings: Curate
-    custom: tuple[CustomFilter, ...] = ()
+    custom: tuple[Annotator, ...] = ()
     overlap: "Overlap | None" = None
     evaluation_id: str = ""  # a hash of the evaluation text that `overlap` was made from
+    blocklist: Annotator | None = None
+    quality: Annotator | None = None
+
+    @cached_property
+    def annotators(self) -> list[Annotator]:
+        """List the steps in the order of their verdicts."""
+        settings = self.settings
+        filters = {
+            "default": steps.DefaultFilter(),
+            "gopher": steps.GopherFilter(settings.gopher),
+            "fineweb": steps.FinewebFilter(settings.fineweb),
+        }
+        evaluation = f"{self.evaluation_id} {settings.decontaminate_words}"
+        found = (
+            steps.Size(),
+            {"near": steps.Signature(), "exact": steps.Composed()}.get(settings.dedup),
+            steps.Redacted() if settings.redact_pii else None,
+            self.blocklist,
+            filters.get(settings.filters),
+            steps.Contamination(self.overlap, evaluation) if self.overlap else None,
+            steps.Language(settings.languages) if settings.languages else None,
+            *self.custom,
+            self.quality,
+        )
+        return [each for each in found if each]
 
     @property
-    def needs_minhash(self) -> bool:
-        return self.settings.dedup == "near"
+    def of_all_rows(self) -> list[Annotator]:
+        return [each for each in self.annotators if not each.on_demand]
 
-    @property
-    def content_id(self) -> str:
-        settings = {key: value for key, value in self.settings.hashed().items() if key in _SHAPING}
-        code = [VERSION, unicodedata.unidata_version, [custom.version for custom in self.custom]]
-        return digest([code, settings, self.needs_minhash, self.evaluation_id])
+    @cached_property
+    def _of_cut_rows(self) -> list[Annotator]:
+        return [steps.Remainder(), *(each for each in self.annotators if each.follows_cuts)]
+
+    def cache_names(self) -> Iterator[str]:
+        yield from map(cache_name, self.annotators)
+        yield from (cache_name(each, after_cuts=True) for each in self._of_cut_rows)
+
+    def usual_cache_names(self) -> set[str]:
+        """Name the cache files without which a scan most likely reads the text."""
+        cuts = self.settings.boilerplate or self.settings.filters == "fineweb"
+        return {*map(cache_name, self.annotators), *[cache_name(steps.Size(), after_cuts=True)] * bool(cuts)}
 
     def examine(self, texts: pa.ChunkedArray | pa.Array, metadata: pa.ChunkedArray | None = None) -> pa.Table:
-        """Give each text its `size` in bytes, its `verdict` (the first rule that drops it) and any MinHash `bands`."""
-        verdicts, keys = (
-            np.full(len(texts), None, object),
-            np.zeros((len(texts) * self.needs_minhash, BANDS), np.uint64),
+        """Compute the facts of some texts, without a cache."""
+        rows = pa.table(
+            {"text": texts, "metadata": pa.nulls(len(texts), pa.string()) if metadata is None else metadata}
         )
-        if self.needs_minhash or self.overlap or self.settings.filters != "none":
-            self._measure(texts, verdicts, keys)
-        if self.settings.languages or self.custom:
-            self._ask(texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts, metadata, verdicts)
-        facts = {"size": pc.binary_length(texts).cast(pa.int64()), "verdict": pa.array(verdicts, pa.string())}
-        if self.needs_minhash:
-            facts["bands"] = pa.Array.from_buffers(_BANDS, len(texts), [None, pa.py_buffer(keys)])
-        return pa.table(facts)
+        return self.facts(Annotations(lambda columns: iter([rows.select(columns)]), len(rows)))
 
-    def _measure(self, texts: pa.ChunkedArray | pa.Array, verdicts: np.ndarray, keys: np.ndarray) -> None:
-        # These import numba, which takes a second to load.
-        from lakemill_etl.curation.annotators import gopher, junk
-        from lakemill_etl.curation.dedup import minhash
-        from lakemill_etl.curation.text import characters
+    def facts(self, annotations: Annotations, boilerplate: pa.ChunkedArray | None = None) -> pa.Table:
+        """Give each row its `verdict` (the first rule that drops it) and `cuts`, and the columns that steps carry."""
+        count, eager = annotations.count, self.of_all_rows
+        columns = dict(zip(map(id, eager), annotations.of_all(eager), strict=True))
+        own_cuts = [each["cuts"] for each in columns.values() if "cuts" in each.column_names]
+        cuts = cutting.united(count, own_cuts + ([] if boilerplate is None else [boilerplate]))
+        keys, after_cuts = cutting.keys_of(cuts), {}
+        if keys.any():
+            again = annotations.of_some(self._of_cut_rows, keys, cuts)
+            after_cuts = dict(zip(map(id, self._of_cut_rows), again, strict=True))
 
-        start = 0
-        for batch in map(characters.Texts.of, characters.in_batches(texts)):
-            rows, failures = slice(start, start := start + len(batch)), {}
-            if self.needs_minhash or self.settings.filters == "default":
-                shingles = minhash.shingles(batch)
-            if self.settings.filters == "default":
-                failures = junk.failures(batch, shingles)
-            elif self.settings.filters == "gopher":
-                failures = gopher.failures(batch, self.settings.gopher)
-            if self.overlap:
-                failures["contaminated"] = self.overlap.found_in(batch)
-            for reason, failed in reversed(failures.items()):
-                verdicts[rows][failed] = reason
-            if self.needs_minhash:
-                keys[rows] = minhash.band_keys(shingles)
-
-    def _ask(self, texts: pa.Array, metadata: pa.ChunkedArray | None, verdicts: np.ndarray) -> None:
-        """Run the language filter and users' filters. They are slow, so each sees only what is not yet dropped."""
-        filters: list[tuple[str, Callable[..., np.ndarray]]] = [
-            (f"custom_{custom.name}", custom.drops) for custom in self.custom
-        ]
-        if codes := self.settings.languages:
-            from lakemill_etl.curation.annotators.languages import in_other_language
-
-            filters.insert(0, ("language", lambda texts, _: in_other_language(texts, codes)))
-        for reason, drops in filters:
-            left = np.flatnonzero(~verdicts.astype(bool) & (pc.binary_length(texts).fill_null(0).to_numpy() > 0))
-            if len(left):
-                verdicts[left[drops(texts.take(left), None if metadata is None else metadata.take(left))]] = reason
+        verdicts, carried = _Verdicts(count), dict[str, pa.ChunkedArray]()
+        remainder = self._of_cut_rows[0]
+        last = [self.quality] if self.quality else []
+        for step in [*self.annotators[: len(self.annotators) - len(last)], remainder, *last]:
+            if step.on_demand and (asked := verdicts.open & (carried["size"].to_numpy() > 0)).any():
+                [columns[id(step)]] = annotations.of_some([step], asked.astype(np.uint64))
+            for found in (each[id(step)] for each in (columns, after_cuts) if id(step) in each):
+                verdicts.add(step.failures(found))
+                for name in step.carried:
+                    carried[name] = (
+                        pc.if_else(keys != 0, found[name], carried[name]) if name in carried else found[name]
+                    )
+        removed = pc.subtract(columns[id(self.annotators[0])]["size"], carried["size"])
+        return _as_facts(carried, verdicts.reasons(), cuts, removed)
 
 
-def facts_of(examiner: Examiner, file: Location, doc_ids: pa.ChunkedArray, cached: Location) -> pa.Table:
-    """Read the facts of a file's rows from the cache, or compute them. A lost or damaged cache costs only time."""
-    ids = hashlib.sha256(id_bytes(doc_ids)).hexdigest().encode()
-    with suppress(OSError, LakemillError, pa.ArrowException):
-        stored = pq.ParquetFile(pa.BufferReader(cached.read_bytes()), pre_buffer=False, page_checksum_verification=True)
-        if (stored.schema_arrow.metadata or {}).get(_EXAMINED_IDS) == ids:
-            return stored.read(use_threads=False)
-    columns = ["text", "metadata"] if any(custom.reads_metadata for custom in examiner.custom) else ["text"]
-    facts = pa.concat_tables(examiner.examine(*rows.select(columns).columns) for rows in read_part(file, columns))
-    sink, labelled = pa.BufferOutputStream(), facts.replace_schema_metadata({_EXAMINED_IDS: ids})
-    pq.write_table(labelled, sink, use_dictionary=["verdict"], write_statistics=False, write_page_checksum=True)
-    with suppress(FileNotFoundError):
-        cached.write_bytes(sink.getvalue().to_pybytes())
-    return facts
+class _Verdicts:
+    """The first reason to drop each row."""
+
+    def __init__(self, count: int) -> None:
+        self._names: list[str | None] = [None]
+        self._numbers = np.zeros(count, np.int32)
+
+    @property
+    def open(self) -> np.ndarray:
+        return self._numbers == 0
+
+    def add(self, failures: Failures) -> None:
+        for reason, failed in failures.items():
+            self._numbers[self.open & failed] = len(self._names)
+            self._names.append(reason)
+
+    def reasons(self) -> pa.Array:
+        return pa.array(self._names, pa.string()).take(self._numbers)
 
 
-def stored_band_keys(facts: pa.Table) -> np.ndarray:
-    """View the `bands` column as MinHash band keys: [rows, BANDS]."""
-    bands = facts["bands"].combine_chunks()
-    return np.frombuffer(bands.buffers()[1], "<u8", len(bands) * BANDS, 8 * BANDS * bands.offset).reshape(-1, BANDS)
+def _as_facts(
+    carried: dict[str, pa.ChunkedArray], verdicts: pa.Array, cuts: pa.Array | pa.ChunkedArray, removed: pa.ChunkedArray
+) -> pa.Table:
+    """Make the same columns whatever steps a source has, since its rows meet those of the others."""
+    absent = pa.nulls(len(verdicts), pa.string())
+    cut_id = carried.get("cut_id", absent)
+    facts = {
+        "size": carried["size"],
+        "verdict": verdicts,
+        "quality": carried.get("quality", pa.nulls(len(verdicts), pa.float64())),
+        "lacks_url": carried.get("lacks_url", pa.repeat(False, len(verdicts))),
+        "cuts": cuts.cast(cutting.CUTS),
+        "removed_bytes": pc.if_else(cut_id.is_valid(), removed, None),
+        "text_id": pc.coalesce(carried.get("redacted_id", absent), cut_id),
+    }
+    if "bands" in carried:
+        facts["bands"] = carried["bands"]
+    if "composed_id" in carried:
+        facts["same_as"] = pc.coalesce(carried["composed_id"], cut_id)
+    return pa.table(facts)

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pycld2
@@ -23,9 +22,9 @@ def check_codes(codes: Collection[str]) -> None:
         )
 
 
-def in_other_language(texts: pa.Array, codes: Collection[str]) -> np.ndarray:
-    """Mark the texts whose language is none of `codes`. One whose language cannot be told is not marked."""
+def languages_of(texts: pa.Array) -> list[str | None]:
+    """Give each text its language's code, or None if that cannot be told."""
     samples = pc.utf8_slice_codeunits(texts, 0, _SAMPLE_CHARACTERS)
     samples = pc.replace_substring_regex(samples, r"[^\pL\pM\pN\pP ]+", " ")  # CLD2 refuses control characters
     found = (pycld2.detect(sample, isPlainText=True)[2][0][1] for sample in samples.to_pylist())
-    return np.array([code != _UNKNOWN and _MODERN.get(code, code) not in codes for code in found], bool)
+    return [None if code == _UNKNOWN else _MODERN.get(code, code) for code in found]

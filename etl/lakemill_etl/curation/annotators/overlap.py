@@ -24,7 +24,7 @@ class Overlap:
         """Hash the word n-grams of evaluation items. An item of fewer than n words is one n-gram."""
         found = defaultdict(list)
         for batch in in_batches(pa.array(items, pa.large_string())):
-            for words in _readings(Texts.of(batch)):
+            for words in _readings(Texts.of(batch).normalized()):
                 lengths = np.minimum(words.weights() // WORD, n)
                 for length in np.unique(lengths[lengths >= min(n, SHORTEST_ITEM)]).tolist():
                     hashes = words.ngrams(length * WORD)
@@ -32,6 +32,7 @@ class Overlap:
         return cls({weight: np.unique(np.concatenate(parts)) for weight, parts in found.items()})
 
     def found_in(self, texts: Texts) -> np.ndarray:
+        """Mark the texts, which are normalized, that share an n-gram with an item."""
         found, sieve = np.zeros(len(texts), bool), self._sieve
         for words in _readings(texts):
             for weight, known in self.ngrams.items():

@@ -8,22 +8,29 @@ from lakemill_etl.curation.rules import BANDS
 from lakemill_etl.curation.text.characters import Texts
 from lakemill_etl.curation.text.compiled import GOLDEN, compiled, mixed
 from lakemill_etl.curation.text.ngrams import WORD, Hashes, Words
+from lakemill_etl.curation.text.symbols import symbol_hashes
 
 # A pair with Jaccard similarity s is found with probability 1 - (1 - s^10)^16: 99.9% at 0.9, and 0.17% at 0.4.
 _ROWS = 10
 _HASHES = BANDS * _ROWS
 _SHINGLE_WORDS = 5
+_SHORT_SHINGLES = 46  # a text of under 50 words has fewer
 _FACTORS, _TERMS = np.frombuffer(hashlib.shake_128(b"lakemill").digest(8 * _HASHES), "<u4").reshape(2, -1) | 1
 
 
-def shingles(texts: Texts) -> Hashes:
-    return Words(texts).ngrams(_SHINGLE_WORDS * WORD, or_whole=True)
+def shingles(words: Words) -> Hashes:
+    return words.ngrams(_SHINGLE_WORDS * WORD, or_whole=True)
 
 
-def band_keys(hashes: Hashes) -> np.ndarray:
-    """Hash each band of each document's signature: [documents, BANDS] of uint64, zero for one without words."""
-    keys = np.zeros((len(hashes.offsets) - 1, BANDS), np.uint64)
+def band_keys(texts: Texts, hashes: Hashes) -> np.ndarray:
+    """Hash each band of each document's signature: [documents, BANDS] of uint64, zero for one without words.
+
+    In a short text one symbol may be the whole point, as in "C++" or `a * b`. Its keys also depend on its symbols.
+    """
+    keys = np.zeros((len(texts), BANDS), np.uint64)
     _sign(hashes.values, hashes.offsets, _FACTORS, _TERMS, np.empty(_HASHES, np.uint32), keys)
+    if len(short := np.flatnonzero((np.diff(hashes.offsets) < _SHORT_SHINGLES) & keys.any(axis=1))):
+        keys[short] ^= symbol_hashes(texts, short)[:, None] << np.uint64(1)
     return keys
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from lakemill_etl.curation.dedup import minhash
 from lakemill_etl.curation.rules import BANDS
 from lakemill_etl.curation.text.characters import Texts, in_batches
+from lakemill_etl.curation.text.ngrams import Words
 
 Strings: TypeAlias = Sequence[str] | pa.Array | pa.ChunkedArray
 
@@ -22,5 +23,6 @@ def near_duplicates_of(texts: Strings, batch: Strings) -> np.ndarray:
 def band_keys(texts: Strings) -> np.ndarray:
     if not isinstance(texts, pa.Array | pa.ChunkedArray):
         texts = pa.array(texts, pa.large_string())
-    keys = [minhash.band_keys(minhash.shingles(Texts.of(batch))) for batch in in_batches(texts)]
+    batches = (Texts.of(batch).normalized() for batch in in_batches(texts))
+    keys = [minhash.band_keys(batch, minhash.shingles(Words(batch))) for batch in batches]
     return np.concatenate([np.zeros((0, BANDS), np.uint64), *keys])

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 # An entry of the table holds the character without case or width in its low bits, and these flags above them.
 FOLDED = (1 << 21) - 1
-SPACE, BREAK, LETTER, DIGIT, MARK, IDEOGRAPH, SYLLABLE, GARBAGE = (1 << bit for bit in range(21, 29))
+SPACE, BREAK, LETTER, DIGIT, MARK, IDEOGRAPH, SYLLABLE, GARBAGE, VARIANT = (1 << bit for bit in range(21, 30))
 WORDLIKE = LETTER | DIGIT | MARK
 LAST = 0x33480  # stands for every code point from here on
 
@@ -39,6 +39,20 @@ class Texts:
         if not joined.isascii():
             bounds = np.concatenate([[0], np.cumsum(pc.utf8_length(texts).to_numpy())])
         return cls(np.frombuffer(joined.encode("utf-32-le"), np.uint32), bounds - bounds[0])
+
+    def normalized(self) -> "Texts":
+        """Bring words into one Unicode form, NFKC. Most documents have no character that could change."""
+        beyond_ascii = np.flatnonzero(self.points > 0x7F)
+        variants = beyond_ascii[character_table()[np.minimum(self.points[beyond_ascii], LAST)] & VARIANT != 0]
+        if not len(variants):
+            return self
+        pieces = np.split(self.points, self.offsets[1:-1])
+        for document in np.unique(np.searchsorted(self.offsets, variants, side="right") - 1):
+            text = unicodedata.normalize("NFKC", str(pieces[document].data, "utf-32-le"))
+            pieces[document] = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+        points = np.concatenate(pieces)
+        points.flags.writeable = False  # as in `of`, so that the loops are compiled once
+        return Texts(points, np.cumsum([0, *map(len, pieces)]))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -67,6 +81,12 @@ def character_table() -> np.ndarray:
     named[family == "N"] |= DIGIT
     named[family == "M"] |= MARK
     table[_NAMED:LAST] |= LETTER
+    # Marks and Hangul's letters may join the character before them. Spaces and an ellipsis change no word.
+    unusual = [point for point, each in enumerate(characters) if not unicodedata.is_normalized("NFKC", each)]
+    named[[point for point in unusual if not characters[point].isspace() and characters[point] != "…"]] |= VARIANT
+    named[family == "M"] |= VARIANT
+    named[0x1160:0x1200] |= VARIANT
+    table[0x2F800:0x2FA20] |= VARIANT
     spaces = [point for point in range(0x3001) if characters[point].isspace()]
     named[np.setdiff1d(np.flatnonzero(np.isin(category, ["Cc", "Co"])), spaces)] |= GARBAGE
     named[0xFFFD] |= GARBAGE

@@ -1,0 +1,1 @@
+"""Finding the passages that many documents repeat. Only hashes and offsets are stored or sent, never their text."""
