@@ -1,4 +1,4 @@
-"""What the curation benchmarks share: a corpus, a pipeline, and datatrove in an environment of its own."""
+"""What the curation benchmarks share: a corpus, a pipeline, and the peers in environments of their own."""
 
 import argparse
 import json
@@ -6,19 +6,23 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from _prose import json_rows
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 GPT2 = "openai-community/gpt2"
-PEER = Path(__file__).resolve().parents[1] / ".tools" / "datatrove"
+TOOLS = Path(__file__).resolve().parents[1] / ".tools"
 PEER_PACKAGES = ["datatrove==0.10.1", "spacy", "xxhash<4", "tokenizers<1", "orjson", "regex", "nltk"]
 PEER_PACKAGES += ["trafilatura", "lxml_html_clean", "warcio", "faust-cchardet", "python-magic"]  # for WARC files
+OTHER_PACKAGES = ["daft==0.7.26", "fasttext==0.9.3", "numpy", "scipy"]
+FILES = 8  # for each copy of the corpus
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
@@ -61,16 +65,48 @@ def write_jsonl(file: Path, texts: list[str]) -> None:
     file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
 
-def write_config(folder: Path, lake: Path, **curate: str) -> Path:
+def write_config(folder: Path, lake: Path, **curate: object) -> Path:
     settings = {"name": "bench", "sources": [{"name": "docs", "path": str(lake)}], "tokenizer": {"from": gpt2()}}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "lakemill.yaml").write_text(json.dumps(settings | {"curate": curate}))
     return folder / "lakemill.yaml"
 
 
-def cold_run(config: Path) -> list[str]:
+def cold_run(config: Path, until: str = "tokenize") -> list[str]:
     """The command for a run in a new process, with a new JVM."""
-    return [sys.executable, "-m", "lakemill", "run", "--until", "tokenize", "--json", "--config", str(config)]
+    return [sys.executable, "-m", "lakemill", "run", "--until", until, "--json", "--config", str(config)]
+
+
+def add_copy(
+    lake: Path, texts: list[str], stride: int, files: int = FILES, frame: Callable = lambda _, text: text
+) -> None:
+    """The same words in another order, so that one copy is no near-duplicate of the next."""
+    split = (text.split(" ") for text in texts)
+    texts = [" ".join(" ".join(words[start::stride]) for start in range(stride)) for words in split]
+    texts = [frame(number, text) for number, text in enumerate(texts)]
+    for number in range(files):
+        write_jsonl(lake / f"{stride:02}-{number}.jsonl", texts[number::files])
+
+
+def measure(title: str, config: Path) -> tuple[float, float, float]:
+    """Seconds, and the peak resident memory of the Python driver and of the JVM, which here is the executor too."""
+    start, driver, jvm = time.perf_counter(), 0, 0
+    with open(config.with_suffix(".json"), "w+") as output, open(config.with_suffix(".log"), "w+") as log:
+        child, java = psutil.Popen(cold_run(config), stdout=output, stderr=log), []
+        while child.poll() is None:
+            with suppress(psutil.Error):
+                java = java or [each for each in child.children() if each.name() == "java"]
+                driver, jvm = max(driver, child.memory_info().rss), max([jvm, *(j.memory_info().rss for j in java)])
+            with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                child.wait(0.1)
+    seconds = time.perf_counter() - start
+    if child.returncode:
+        sys.exit(config.with_suffix(".log").read_text())
+    stages = json.loads(config.with_suffix(".json").read_text())["stages"]
+    split = ", ".join(f"{name} {stages[name]['seconds']:.1f}" for name in ("ingest_lake", "curate", "tokenize"))
+    print(f"{title}: {seconds:.1f} s ({split}), {stages['curate']['outputs']['kept']:,} kept; ", end="")
+    print(f"driver {driver / 1e6:.0f} MB, JVM {jvm / 1e6:.0f} MB", flush=True)
+    return seconds, driver, jvm
 
 
 def gpt2() -> str:
@@ -87,12 +123,21 @@ def json_of(command: list, **environment: str):
 
 
 def datatrove(*arguments: object):
-    ready = PEER / ".ready"
-    if not ready.exists() or ready.read_text().split() != PEER_PACKAGES:
-        subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
-        subprocess.run([PEER / "bin" / "pip", "install", "--quiet", *PEER_PACKAGES], check=True)
-        ready.write_text(" ".join(PEER_PACKAGES))
-    return json_of([PEER / "bin" / "python", Path(__file__).with_name("_datatrove_peer.py"), *map(str, arguments)])
+    return _in_environment(TOOLS / "datatrove", PEER_PACKAGES, "_datatrove_peer.py", arguments)
+
+
+def peer(*arguments: object):
+    """Call a function of fastText's or Daft's side."""
+    return _in_environment(TOOLS / "curation-peers", OTHER_PACKAGES, "_curation_peers.py", arguments)
+
+
+def _in_environment(folder: Path, packages: list[str], script: str, arguments: tuple):
+    ready = folder / ".ready"
+    if not ready.exists() or ready.read_text().split() != packages:
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *packages], check=True)
+        ready.write_text(" ".join(packages))
+    return json_of([folder / "bin" / "python", Path(__file__).with_name(script), *map(str, arguments)])
 
 
 def datatrove_speed(mode: str, corpus: Corpus, scratch: Path, megabytes: float) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 import sys
 import time
@@ -10,7 +11,12 @@ from pathlib import Path
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline import dedup
 from datatrove.pipeline.extractors import Trafilatura
-from datatrove.pipeline.filters import GopherQualityFilter, GopherRepetitionFilter
+from datatrove.pipeline.filters import (
+    C4QualityFilter,
+    FineWebQualityFilter,
+    GopherQualityFilter,
+    GopherRepetitionFilter,
+)
 from datatrove.pipeline.readers import JsonlReader, WarcReader
 from datatrove.pipeline.tokens import MegatronDocumentTokenizer
 from datatrove.pipeline.writers import JsonlWriter
@@ -29,7 +35,8 @@ class Whitespace(WordTokenizer):
         raise NotImplementedError
 
     def span_tokenize(self, text):
-        raise NotImplementedError
+        """Sentences as lakemill finds them. datatrove reads only where each ends."""
+        return [(0, found.end() - 1) for found in re.finditer(os.environ["SENTENCE_BREAK"], text)] + [(0, len(text))]
 
 
 def filters(mode):
@@ -69,5 +76,14 @@ def verdicts(lake):
     return {row.text: all(rule.filter(row) is True for rule in gopher) for row in JsonlReader(lake).run()}
 
 
+def fineweb(lake, mode):
+    """Give each text what FineWeb's two filters leave of it, or None if they drop it."""
+    words = Whitespace() if mode == "whitespace" else "eng"
+    rules = C4QualityFilter(filter_no_terminal_punct=False, language=words), FineWebQualityFilter(language=words)
+    rows = [(row.text, row) for row in JsonlReader(lake).run()]
+    return {text: row.text if all(rule.filter(row) is True for rule in rules) else None for text, row in rows}
+
+
 if __name__ == "__main__":
-    print(json.dumps(verdicts(sys.argv[2]) if sys.argv[1] == "verdicts" else timed(*sys.argv[1:])))
+    judge = {"verdicts": verdicts, "fineweb": fineweb}.get(sys.argv[1])
+    print(json.dumps(judge(*sys.argv[2:]) if judge else timed(*sys.argv[1:])))

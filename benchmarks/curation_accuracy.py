@@ -1,5 +1,6 @@
-"""Gopher verdicts beside datatrove's, given the same words, and planted pairs of known Jaccard similarity."""
+"""Gopher and FineWeb verdicts beside datatrove's, given the same words, and planted pairs of known similarity."""
 
+import os
 import random
 import re
 
@@ -8,6 +9,8 @@ from _curating import datatrove, workplace
 
 from lakemill.config.curation import Curate
 from lakemill_etl.curation.annotators.examining import Examiner
+from lakemill_etl.curation.annotators.fineweb import SENTENCE_BREAK
+from lakemill_etl.curation.cuts import apply_cuts
 from lakemill_etl.curation.dedup.similarity import band_keys
 
 SAMPLE_MEGABYTES, PAIRS = 12, 4000
@@ -32,6 +35,18 @@ def planted(texts: list[str], low: float, high: float) -> list[tuple[str, str]]:
     return pairs
 
 
+def compare_fineweb(lake, mode: str) -> None:
+    os.environ["SENTENCE_BREAK"] = SENTENCE_BREAK
+    theirs = datatrove("fineweb", lake, mode)
+    facts = Examiner(Curate(filters="fineweb")).examine(texts := pa.array(list(theirs)))
+    kept = zip(apply_cuts(texts, facts["cuts"]).to_pylist(), facts["verdict"].to_pylist(), strict=True)
+    pairs = list(zip((None if verdict else text for text, verdict in kept), theirs.values(), strict=True))
+    agreed, both = sum(bool(a) == bool(b) for a, b in pairs), [(a, b) for a, b in pairs if a and b]
+    print(f"FineWeb, {mode} splitter: {agreed:,} of {len(pairs):,} verdicts agree, {agreed / len(pairs):.2%}; ", end="")
+    same = sum("".join(a.split()) == "".join(b.split()) for a, b in both)
+    print(f"of the {len(both):,} that both keep, {same:,} have the same text but for white space")
+
+
 if __name__ == "__main__":
     with workplace(__doc__) as (scratch, corpus):
         theirs = datatrove("verdicts", corpus.sample(scratch / "sample", SAMPLE_MEGABYTES).folder)
@@ -39,6 +54,8 @@ if __name__ == "__main__":
         agreed = sum(one == other for one, other in zip(ours, theirs.values(), strict=True))
         print(f"Gopher: {agreed:,} of {len(ours):,} verdicts agree, {agreed / len(ours):.2%} (target 99%); ", end="")
         print(f"lakemill keeps {sum(ours):,}, datatrove {sum(theirs.values()):,}")
+        for mode in ("whitespace", "shipped"):  # the target is 99%, given the same splitter
+            compare_fineweb(scratch / "sample", mode)
         junk = Examiner(Curate(filters="default")).examine(pa.array(corpus.texts, pa.large_string()))["verdict"]
         print(f"filters: default drops {len(junk) - junk.null_count:,} of {len(junk):,} documents")
         for low, high, target in ((0.9, 0.92, "98% or more"), (0.35, 0.4, "under 0.5%")):

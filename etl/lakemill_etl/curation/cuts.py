@@ -50,34 +50,7 @@ def apply_cuts(texts: pa.Array | pa.ChunkedArray, cuts: pa.Array | pa.ChunkedArr
     documents, starts, ends, _ = flattened(cuts)
     if not len(documents):
         return texts
-    changed, firsts = np.unique(documents, return_index=True)
-    spans, bounds = list(zip(starts.tolist(), ends.tolist(), strict=True)), [*firsts.tolist(), len(documents)]
-    whole = texts.take(changed).cast(pa.large_binary()).to_pylist()
-    left = pa.array([_without(text, spans[bounds[n] : bounds[n + 1]]) for n, text in enumerate(whole)], texts.type)
-    places = np.arange(len(texts))
-    places[changed] = len(texts) + np.arange(len(changed))
-    return pa.chunked_array([*getattr(texts, "chunks", [texts]), left]).take(places).combine_chunks()
+    from lakemill_etl.curation.text.cutting import without  # numba takes a second to load
 
-
-def _without(text: bytes, spans: list[tuple[int, int]]) -> bytes:
-    """Remove the spans. Of the white space on both sides of one, the stronger break stays, so that paragraphs do."""
-    kept: list[bytes] = []
-    gap, position = b"", 0
-    for start, end in [*spans, (len(text), len(text))]:
-        piece = text[position:start]
-        body = piece.lstrip()
-        gap = _joined(gap, piece[: len(piece) - len(body)])
-        if body:
-            trimmed = body.rstrip()
-            kept += [gap if kept or not position else gap.rpartition(b"\n")[2], trimmed]
-            gap = body[len(trimmed) :]
-        position = max(position, end)
-    return b"".join([*kept, gap] if body else kept)
-
-
-def _joined(before: bytes, after: bytes) -> bytes:
-    if b"\n" not in after:
-        return before or after
-    if after.count(b"\n") >= before.count(b"\n"):
-        return after
-    return before[: before.rindex(b"\n")] + after[after.rindex(b"\n") :]  # the next line keeps its indentation
+    whole = texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
+    return without(whole, np.searchsorted(documents, np.arange(len(texts) + 1)), starts, ends).cast(texts.type)

@@ -21,10 +21,13 @@ _GROUPS = re.compile(
 )
 _WORD = re.compile(f"[^{_SPACES}]+")
 _DATE = re.compile(rf"\b(?:[0-9]{{1,2}}{_JOINT}[0-9]{{1,2}}{_JOINT}(?:19|20)[0-9]{{2}}\b)")
-_FEWEST_DIGITS, _MOST_DIGITS, _MOST_WORDS = 9, 17, 7
+_FEWEST_DIGITS, _MOST_DIGITS, _MOST_WORDS = 9, 17, 7  # of one number
+_LONGEST_ROW = 16  # words
 # Where a national number starts with 0, and where only its exact grouping tells it from other figures.
 _WITH_ZERO = "GB FR DE NL BE CH AT SE FI IE IT RO UA TR IL IN PK JP KR CN TW VN TH ID PH AU NZ ZA NG EG AR".split()  # noqa: SIM905
 _BY_GROUPING = ("US", "CN", "BR", "RU", "ES")
+
+Span = tuple[int, int]
 
 
 def version() -> str:
@@ -40,21 +43,30 @@ def redact(text: str) -> str:
 
 
 def _redacted(groups: re.Match[str]) -> str:
-    """Replace the groups if they are one number or several in a row. A number may also open them, as before a year."""
+    """Replace the numbers that these groups are. One other figure may stand at each end, such as a postcode.
+
+    Among more figures, as in a table's row, only a number that begins with a plus sign or a bracket is taken.
+    """
     text = groups[0]
-    if len(text) < _FEWEST_DIGITS:
-        return text
-    words, pieces, done = [word.span() for word in _WORD.finditer(text)], [], 0
-    while done < len(words):
-        start, lasts = words[done][0], range(min(done + _MOST_WORDS, len(words)) - 1, done - 1, -1)
-        # Among many figures, as in a table's row, only a number that announces itself is taken.
-        lasts = lasts if text[start] in "+(0" or len(words) - done <= _MOST_WORDS else range(0)
-        last = next((last for last in lasts if _is_phone(text[start : words[last][1]])), None)
-        if last is None:
-            break
-        pieces.append("[PHONE]" + text[words[last][1] : words[last + 1][0] if last + 1 < len(words) else None])
-        done = last + 1
-    return "".join(pieces) + (text[words[done][0] :] if done < len(words) else "")
+    words = [word.span() for word in _WORD.finditer(text)] if len(text) >= _FEWEST_DIGITS else []
+    announced = text[0] in "+("
+    words = words[:_LONGEST_ROW] if announced or len(words) <= _LONGEST_ROW else []
+    for first in range(2 if len(words) > 1 and words[0][1] > 2 else len(words[:1])):
+        numbers, done = _numbers(text, words, first)
+        if numbers and (len(words) - done <= 1 or announced):
+            edges = [0, *(edge for number in numbers for edge in number), len(text)]
+            return "[PHONE]".join(text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+    return text
+
+
+def _numbers(text: str, words: list[Span], first: int) -> tuple[list[Span], int]:
+    """Divide as many words as can be, from `first` on, into numbers. Returns them, and the first word left over."""
+    best: tuple[list[Span], int] = [], first
+    for last in range(first, min(first + _MOST_WORDS, len(words))):
+        if _is_phone(text[words[first][0] : words[last][1]]):
+            later, done = _numbers(text, words, last + 1)
+            best = max(best, ([(words[first][0], words[last][1]), *later], done), key=lambda each: each[1])
+    return best
 
 
 @lru_cache(maxsize=4096)
@@ -82,6 +94,7 @@ def _grouping(digits: str, region: str | None) -> list[str]:
         number = phonenumbers.parse(digits, region)
     except phonenumbers.NumberParseException:
         return []
-    if not phonenumbers.is_valid_number(number):
+    is_whole = phonenumbers.is_possible_number_with_reason(number) == phonenumbers.ValidationResult.IS_POSSIBLE
+    if not (phonenumbers.is_valid_number(number) if region else is_whole):  # a country code is evidence enough
         return []
     return re.findall("[0-9]+", phonenumbers.format_number(number, phonenumbers.PhoneNumberFormat.NATIONAL))

@@ -24,6 +24,7 @@ from lakemill_etl.maintenance.expiry import expire
 from lakemill_etl.report.page import write_latest
 from lakemill_etl.stages import tokenize
 from lakemill_etl.tables.store import Tables
+from support.curation import everything
 from support.etl import Pipeline, documents, stage, without_spark, write_jsonl
 
 QUICK = {"filters": "none", "dedup": "exact"}
@@ -43,15 +44,6 @@ def drifting(count):
     """Pages of which each is nearly the one before, and the last has nothing of the first."""
     words = page("drift", 200 + 2 * count).split()
     return [{"id": f"drift{n}", "text": " ".join(words[2 * n : 2 * n + 200])} for n in range(count)]
-
-
-def everything(pipeline):
-    """All that later stages and users can see of a result."""
-    shards = pipeline.outcomes["tokenize"].read(Tokenized).shards
-    files = [Path(shard.prefix + suffix).read_bytes() for shard in shards for suffix in (".bin", ".idx", ".ids")]
-    findings = re.sub(r"'file': '[^']*'", "", str(pipeline.outcomes["curate"].details["findings"]))
-    ids = [pipeline.outcomes[name].content_id for name in ("curate", "fit_tokenizer", "tokenize")]
-    return ids, pipeline.rows("curated"), pipeline.rows("dropped"), findings, files
 
 
 def curated_files(pipeline):

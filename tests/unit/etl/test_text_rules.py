@@ -7,6 +7,7 @@ import json
 import random
 import re
 import textwrap
+import unicodedata
 from collections import Counter
 
 import networkx
@@ -253,6 +254,20 @@ PRIVATE = {
         "+442079460958",
         "+33 1 99 00 12 34",
         "020 7946 0958",
+        "06 39 98 12 34",
+        "06.39.98.12.34",
+        "+33\xa01\xa099\xa000\xa012\xa034",
+        "+33\u202f6\u202f39\u202f98\u202f12\u202f34",
+        "0033 1 99 00 12 34",
+        "(202)\xa0555-0143",
+        "202 555 0144",
+        "202\u2011555\u20110144",
+        "1 800 555 0199",
+        "030 / 2312 5123",
+        "(02) 5550 1234",
+        "0491 570 156",
+        "044 668 18 00",
+        "138 0013 8000",
     ],
     "[IP]": ["203.0.113.7", "2001:db8::8a2e:370:7334", "2001:0db8:0000:0000:0000:8a2e:0370:7334", "fe80::1"],
     "[SECRET]": [
@@ -278,6 +293,8 @@ def test_redaction_spares_what_only_looks_private():
         "On 2024-01-15 at 12:30:45, version 1.2.3 or 10.4.5.6.7 cost 1,234,567.89; see ISBN 978-3-16-148410-0.",
         "x[1::2], std::add, a @ b, @decorator, 300.1.2.3, pi is 3.14159265358, 100 200 3000, +12.5, 1699999999",
         "scikit-learn's task-specific-hyperparameters-are-many, 00:1a:2b:3c:4d:5e, 1990-2000",
+        "01-02-2024 10 items, 01.02.2024 11:30, 612 345 678 people, 0.123 0.456 0.789, 2019 2020 2021, 1 234 567 890",
+        "01 02 03 04 05 06 07 08 09 10 11 12; 0x0102 0304; 12 345 6789; 00 00 00 00 00; 202 555 01445",
     ]
     assert redact(pa.array(texts)).to_pylist() == texts
 
@@ -289,3 +306,25 @@ def test_pathological_documents_finish():
     assert None not in verdicts(texts, Overlap.of([QUESTION], 13), filters="gopher", languages=["en"])
     assert verdicts(texts).count("repetitive") == len(units) - 2
     assert redact(texts)[:-1].equals(texts[:-1])
+
+
+def test_short_texts_that_differ_in_a_symbol_are_no_near_duplicates():
+    frame = "def combine(first, second, third):\n    total = first {} second\n    return scaled(total, third, by=units)"
+    texts = [f"I write C{each}" for each in ("", "++", "#")] + [
+        frame.format(each) for each in ("+", "*", "-", "**", "//")
+    ]
+    texts += ["x != y", "x = y", "x == y", "x <= y", "-5 degrees", "5 degrees", "1.5 m", "1,5 m", "a[i]", "a(i)"]
+    texts += ["C++ and C", "C and C++", "It costs $5", "It costs €5", "Good 👍", "Good 👎", "a + b * c", "a * b + c"]
+    assert len(np.unique(band_keys(texts))) == 16 * len(texts)
+    variants = ["“Well-known, I write C++!”", "well known:  i write c++...", "Well known - no, wait"]
+    assert near_duplicates_of(["Well known. I write C++"], variants).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("form", ["NFD", "NFKC", "NFKD"])
+def test_duplicates_and_contamination_are_found_in_any_unicode_form(form):
+    vietnamese = "Thành phố nào nằm ở cửa con sông dài nhất miền Trung và nổi tiếng với những cây cầu đẹp?"
+    texts = [*PROSE.values(), vietnamese, "The ﬁrst ﬂoor of the oﬃce in ﾄｳｷｮｳ has a café and ２０ desks, ガラス too."]
+    copies = [unicodedata.normalize(form, text) for text in texts]
+    assert (band_keys(texts) == band_keys(copies)).all()
+    for items, documents in ((texts, copies), (copies, texts)):
+        assert set(verdicts([f"Quiz. {text}" for text in documents], Overlap.of(items, 8))) == {"contaminated"}

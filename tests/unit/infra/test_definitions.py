@@ -21,7 +21,7 @@ from lakemill.orchestration.airflow import build_dags
 from lakemill.orchestration.aws import template
 from lakemill.orchestration.kubernetes import manifests, pods
 from lakemill.orchestration.portable import Portable
-from lakemill.pipeline.config_file import load_config
+from lakemill.pipeline.config_file import load_config, validate
 from support.aws_batch import api_case, check_request
 
 INFRA = Path(__file__).parents[3] / "infra"
@@ -145,6 +145,18 @@ def test_reference_text_and_task_files_must_be_where_jobs_can_read_them():
         build("aws", "evaluate={reference: [general/], tasks: [{name: ours, path: ours.jsonl}]}")
 
 
+def test_jobs_may_read_the_examples_and_blocklists_and_get_each_sources_curation_as_it_was_written():
+    shared = (
+        "curate={boilerplate: true, quality: {good: s3://taught/good, bad: [{path: s3://taught/all, where: a = 0}]}}"
+    )
+    own = "sources.0.curate={boilerplate: false, filters: default, blocklist: {files: [s3://lists/spam.txt]}}"
+    pipeline = Portable.load(INFRA / "aws" / "example.yaml", [shared, own])
+    assert validate(pipeline.values, INFRA / "elsewhere.yaml").recipe() == pipeline.config.recipe()
+    assert set(pipeline.config.recipe()["curate"]["sources"].popitem()[1]) == {"boilerplate", "filters", "blocklist"}
+    role = json.dumps(template.build(pipeline).template["Resources"]["JobRole"])
+    assert all(f":s3:::{place}" in role for place in ("taught/good", "taught/all", "lists/spam.txt"))
+
+
 def test_roles_name_their_actions_and_resources_and_nothing_is_public():
     resources = build("aws", "sources.0.path=s3://lake/text/*.jsonl").template["Resources"]
     policies = {name: each["Properties"].get("Policies", []) for name, each in resources.items() if "Role" in name}
@@ -180,6 +192,10 @@ def test_roles_name_their_actions_and_resources_and_nothing_is_public():
         ("aws", "sources.0.path=lake", r"sources\[0\].path is /.*lake, which other machines cannot see"),
         ("aws", "tokenizer.from=./mine", "tokenizer.from is /"),
         ("aws", "curate.decontaminate=[evals.txt]", r"curate.decontaminate\[0\] is /"),
+        ("aws", "curate.quality={good: good.jsonl}", r"curate.quality.good\[0\].path is /"),
+        ("aws", "sources.0.curate={quality: {model: ./judge}}", r"sources\[0\].curate.quality.model is /"),
+        ("aws", "curate.blocklist={files: [spam.txt]}", r"curate.blocklist.files\[0\] is /"),
+        ("aws", "sources.0.curate={custom_filters: ['mine.py:keep']}", "mine.py:keep, a file that jobs lack"),
         ("aws", "curate.custom_filters=['mine.py:keep']", "mine.py:keep, a file that jobs lack"),
         ("aws", "cluster.nodes=3", "does not divide the 8 rank"),
         ("aws", "train.launcher=local", "cluster.nodes is 2, but train.launcher is local"),

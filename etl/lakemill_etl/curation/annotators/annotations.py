@@ -41,7 +41,8 @@ class FileCache:
 
     def write(self, name: str, columns: pa.Table) -> None:
         sink, labelled = pa.BufferOutputStream(), columns.replace_schema_metadata({_EXAMINED_IDS: self.rows_id})
-        pq.write_table(labelled, sink, use_dictionary=False, write_statistics=False, write_page_checksum=True)
+        plain = {"use_dictionary": False, "write_statistics": False, "compression": "none"}  # most of it is hashes
+        pq.write_table(labelled, sink, write_page_checksum=True, **plain)
         with suppress(FileNotFoundError):  # the cache may be deleted at any moment
             self._file(name).write_bytes(sink.getvalue().to_pybytes())
 

@@ -146,8 +146,8 @@ class Remainder(Annotator):
     carried = ("cut_id",)
 
     def annotate(self, batch: Batch) -> Columns:
-        ids = list(map(doc_id, batch.texts.cast(pa.large_binary()).to_pylist()))
-        return {"cut_id": pa.array(ids, pa.string()), "wordless": batch.words.weights() == 0}
+        ids = [doc_id(text.as_buffer()) for text in batch.texts]
+        return {"cut_id": pa.array(ids, pa.string()), "wordless": batch.words.counts() == 0}
 
     def failures(self, columns: pa.Table) -> Failures:
         return {rules.ONLY_BOILERPLATE: marked(columns["wordless"])}

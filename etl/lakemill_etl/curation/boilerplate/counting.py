@@ -101,7 +101,7 @@ def _holders(counting: Counting, of_passages: bool, task: int, tables: list[pa.T
                 counts[replaced[file.number]["row"].to_numpy()] = False
             hashes, documents = lines.hashes, lines.documents
             if of_passages:
-                found = lines.candidates(settings.min_characters, _enough(common[file.number], settings))
+                found = lines.candidates(settings.min_characters, common[file.number]["hash"].to_numpy())
                 hashes, documents = found.hashes, lines.documents[found.first]
             names = rules.id_words(rows["doc_id"])[:, 0].astype(np.uint32)
             counted = counts[documents]

@@ -75,18 +75,18 @@ def _classify(
             start, end = starts[line], ends[line]
             breaks, indent = _gap(data, previous, start)
             kind, goes_on = kind_of(data, start, end, indent >= 2), in_comment
-            quotes = _count(data, start, end, _QUOTE, _QUOTE, 3)
+            quotes = _triple_quotes(data, start, end)
             if in_fence or kind == FENCE:
                 kind, in_fence = FENCE, in_fence != (kind == FENCE)
             elif in_comment or (kind == OPEN_COMMENT and not in_string):
-                in_comment = not _count(data, start, end, _STAR, _SLASH, 2)
+                in_comment = not _closes_comment(data, start, end)
                 is_closed_early = not in_comment and data[end - 1] != _SLASH  # code follows it
                 kind = CODE if is_closed_early else COMMENT if goes_on and in_comment else OPEN_COMMENT
             elif before == JSON and _IN_JSON[data[start]] and breaks < 2:
                 kind = JSON
-            elif quotes or in_string:
+            elif in_string or (quotes and (kind != SENTENCE or data[start] == _QUOTE)):
                 kind, in_string = CODE, in_string != (quotes % 2 == 1)
-            is_like = kind == before != OPEN_COMMENT or (kind <= SENTENCE and 0 <= before <= SENTENCE)
+            is_like = kind == before != OPEN_COMMENT or (kind <= CODE and 0 <= before <= CODE)
             joins = (goes_on and kind != CODE) or (is_like and breaks < 2)
             kinds[line], flags[line] = kind, 0 if joins else BEGINS_BLOCK
             previous, before = end, kind
@@ -103,17 +103,25 @@ def _gap(data: np.ndarray, start: int, end: int) -> tuple[int, int]:
 
 
 @compiled
-def _count(data: np.ndarray, start: int, end: int, first: int, last: int, length: int) -> int:
-    """Count the places where `first` is repeated until `last` makes a mark of this length."""
-    count = 0
-    for index in range(start, end - length + 1):
-        at = np.uint64(index)
-        count += (
-            (data[at] == first)
-            & (data[np.uint64(index + length - 2)] == first)
-            & (data[np.uint64(index + length - 1)] == last)
-        )
+def _triple_quotes(data: np.ndarray, start: int, end: int) -> int:
+    """Count Python's marks for a long string. Every third byte is enough to find them."""
+    count, index = 0, start + 2
+    while index < end:
+        if data[np.uint64(index)] != _QUOTE:
+            index += 3
+        elif data[index - 1] == _QUOTE and data[index - 2] == _QUOTE:
+            count, index = count + 1, index + 3
+        else:
+            index += 1
     return count
+
+
+@compiled
+def _closes_comment(data: np.ndarray, start: int, end: int) -> bool:
+    found = False
+    for index in range(start + 1, end):
+        found |= data[index - 1] == _STAR and data[index] == _SLASH
+    return found
 
 
 @compiled

@@ -4,10 +4,10 @@ import numpy as np
 
 from lakemill_etl.curation.text.compiled import compiled
 
-# A sentence is prose that starts at the margin with a capital. A prologue is what must open a program, such as `#!`.
+# A sentence is prose at the margin, long or with a capital. A prologue is what must open a program, such as `#!`.
 PLAIN, SENTENCE, CODE, PROLOGUE, COMMENT, OPEN_COMMENT, FENCE, JSON = range(8)
 
-_PROSE_WORDS = 5  # in a row, with no operator between them
+_PROSE_WORDS = 5  # in a row
 _OPENINGS = {
     PROLOGUE: ["#!", "<?", "# -*-", "//go:", "// +build"],
     CODE: [
@@ -27,12 +27,13 @@ _ENDS_CODE, _IS_BRACKET = (np.isin(np.arange(256), list(some)) for some in (b"{}
 _IS_CAPITAL = np.isin(np.arange(256), range(ord("A"), ord("Z") + 1))
 
 # What a byte does to a run of words: nothing, or it is a letter, a space, an operator, an opening bracket and so on.
-_NEUTRAL, _LETTER, _SPACE, _OPERATOR, _CALL, _COLON, _DASH, _WIDE = range(8)
+_NEUTRAL, _LETTER, _SPACE, _OPERATOR, _EQUALS, _CALL, _COLON, _DASH, _WIDE = range(9)
 _ROLES = np.zeros(256, np.uint8)
 for _role, _members in {
     _LETTER: [*b"0123456789", *range(65, 91), *range(97, 123), *range(128, 256)],
     _SPACE: b" \t",
-    _OPERATOR: b"=_{}<\\",
+    _OPERATOR: b"_{}<\\",
+    _EQUALS: b"=",
     _CALL: b"([",
     _COLON: b":",
     _DASH: b"-",
@@ -50,12 +51,13 @@ def kind_of(data: np.ndarray, start: int, end: int, indented: bool) -> int:
     first, last = data[start], data[end - 1]
     if end - start == 1 and _IS_BRACKET[first] and not indented:
         return JSON
-    words, has_operator = _read(data, start, end)
-    is_prose = words >= _PROSE_WORDS
     indented = indented and first < 128  # a bullet may be indented
-    if is_prose and not indented and (first >= 128 or (_IS_CAPITAL[first] and not _IS_CAPITAL[data[start + 1]])):
+    has_capital = first >= 128 or (_IS_CAPITAL[first] and not _IS_CAPITAL[data[min(start + 1, end - 1)]])
+    enough = _PROSE_WORDS if has_capital else 2 * _PROSE_WORDS
+    words, has_operator = _read(data, start, end, enough, has_capital)
+    if words >= enough and not indented:
         return SENTENCE
-    return CODE if has_operator or (not is_prose and (indented or _ENDS_CODE[last])) else PLAIN
+    return CODE if has_operator or (words < _PROSE_WORDS and (indented or _ENDS_CODE[last])) else PLAIN
 
 
 @compiled
@@ -71,26 +73,31 @@ def _opening(data: np.ndarray, start: int, end: int) -> int:
 
 
 @compiled
-def _read(data: np.ndarray, index: int, end: int) -> tuple[int, bool]:
-    """Count the most words in a row, and say whether there is an operator, a call or a flag outside any URL."""
+def _read(data: np.ndarray, index: int, end: int, enough: int, has_capital: bool) -> tuple[int, bool]:
+    """Count the most words in a row, and say whether there is an operator or a flag outside any URL.
+
+    It stops at `enough` words, and at an assignment or a call: words that follow one are in a string. Other operators
+    end a row of words, unless the line begins with a capital.
+    """
     words, most, has_operator, before = 0, 0, False, _SPACE
-    while index < end:
+    while index < end and words < enough:
         role = _ROLES[data[np.uint64(index)]]
         index += 1
         if role <= _SPACE:
             words += (role == _LETTER) & (before == _SPACE)
         elif role == _WIDE:
             words += 1
+        elif role == _EQUALS or (role == _CALL and before == _LETTER):
+            return max(most, words), True
         elif role == _COLON and index + 1 < end and data[index] == data[index + 1] == _SLASH:
             while index < end and _ROLES[data[index]] != _SPACE:
                 index += 1
         elif (
             role == _OPERATOR
-            or (role == _CALL and before == _LETTER)
             or (role == before == _COLON)
             or (role == _DASH and before == _SPACE and index < end and _is_flag(data, index, end))
         ):
-            words, most, has_operator = 0, max(most, words), True
+            words, most, has_operator = words * has_capital, max(most, words), True
         before = role
     return max(most, words), has_operator
 

@@ -61,7 +61,8 @@ class FileLines:
 
         blocks = np.flatnonzero(self._flagged(BEGINS_BLOCK))
         block_ends = np.append(blocks[1:], len(self.flags))[: len(blocks)]
-        whole = self._flagged(WITH_BLOCK)[blocks] & (widths[block_ends] - widths[blocks] >= min_width)
+        fixed = _running(~self._flagged(WITH_BLOCK))
+        whole = (fixed[block_ends] == fixed[blocks]) & (widths[block_ends] - widths[blocks] >= min_width)
         whole &= (block_ends - blocks > 1) | ~self._flagged(ALONE)[blocks]
 
         short = _running(self._flagged(IN_MENU) & ~is_long)

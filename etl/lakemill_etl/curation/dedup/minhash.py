@@ -28,7 +28,7 @@ def band_keys(texts: Texts, hashes: Hashes) -> np.ndarray:
     In a short text one symbol may be the whole point, as in "C++" or `a * b`. Its keys also depend on its symbols.
     """
     keys = np.zeros((len(texts), BANDS), np.uint64)
-    _sign(hashes.values, hashes.offsets, _FACTORS, _TERMS, np.empty(_HASHES, np.uint32), keys)
+    _sign(hashes.values.astype(np.uint32), hashes.offsets, _FACTORS, _TERMS, np.empty(_HASHES, np.uint32), keys)
     if len(short := np.flatnonzero((np.diff(hashes.offsets) < _SHORT_SHINGLES) & keys.any(axis=1))):
         keys[short] ^= symbol_hashes(texts, short)[:, None] << np.uint64(1)
     return keys
@@ -42,11 +42,11 @@ def _sign(
         start, stop = offsets[document], offsets[document + 1]
         if start == stop:
             continue
-        for row in range(len(least)):
-            lowest, factor, term = np.uint32(0xFFFFFFFF), factors[row], terms[row]
-            for index in range(start, stop):  # the compiler turns this loop into vector instructions
-                lowest = min(lowest, np.uint32(np.uint32(values[np.uint64(index)]) * factor + term))
-            least[row] = lowest
+        least[:] = 0xFFFFFFFF
+        for index in range(start, stop):
+            value = values[np.uint64(index)]
+            for row in range(_HASHES):  # the compiler turns this loop into vector instructions
+                least[row] = min(least[row], np.uint32(value * factors[row] + terms[row]))
         for band in range(BANDS):
             key = np.uint64(band + 1)
             for row in range(band * _ROWS, (band + 1) * _ROWS):

@@ -14,7 +14,7 @@ from lakemill.wording import counted
 from lakemill_etl.ingestion.side_files import read_documents
 
 CHARACTERS = 10_000  # of one example
-MOST_CHARACTERS = 16_000_000  # of each kind
+MOST_CHARACTERS = 8_000_000  # of each kind
 
 
 @dataclass
@@ -40,7 +40,11 @@ class ExampleSet:
             texts = getattr(found, kind)
             for doc_id in both:
                 del texts[doc_id]
-            left_out = f"{counted(len(its_flaws), 'row')} or files, such as {its_flaws[0]}" if its_flaws else ""
+            left_out = (
+                f"{counted(len(its_flaws), 'row')} or file{'s' * (len(its_flaws) > 1)}, such as {its_flaws[0]}"
+                if its_flaws
+                else ""
+            )
             if len(texts) < FEWEST_EXAMPLES:
                 cause = f" {len(both):,} are given as both good and bad." if both else ""
                 cause += f" It leaves out {left_out}." if left_out else ""

@@ -62,7 +62,7 @@ def _shares(texts: list[str]) -> tuple[sparse.csr_matrix, np.ndarray]:
 
 
 def _fit(shares: sparse.csr_matrix, labels: np.ndarray) -> _Fit:
-    model = LogisticRegression(C=_STRENGTH, class_weight="balanced", solver="liblinear", tol=1e-3, random_state=_SEED)
+    model = LogisticRegression(C=_STRENGTH, class_weight="balanced", solver="liblinear", tol=0.01, random_state=_SEED)
     folds = StratifiedKFold(_FOLDS, shuffle=True, random_state=_SEED)
     margins = cross_val_predict(model, shares, labels, cv=folds, method="decision_function")
     model.fit(shares, labels)

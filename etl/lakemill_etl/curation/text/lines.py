@@ -23,11 +23,9 @@ class Lines:
 
     @classmethod
     def of(cls, texts: pa.Array) -> Self:
-        texts = texts.cast(pa.large_string()).fill_null("")
-        bounds = np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1, 8 * texts.offset)
-        data = np.frombuffer(memoryview(texts.buffers()[2] or b"").toreadonly(), np.uint8)[bounds[0] : bounds[-1]]
+        data, bounds = utf8_of(texts)
         starts, ends = np.empty((2, len(data) // 2 + len(bounds)), np.int64)  # memory is taken only where it is touched
-        bounds, offsets = bounds - bounds[0], np.zeros(len(bounds), np.int64)
+        offsets = np.zeros(len(bounds), np.int64)
         _split(data, bounds, starts, ends, offsets)
         return cls(data, bounds, starts[: offsets[-1]], ends[: offsets[-1]], offsets)
 
@@ -43,8 +41,16 @@ class Lines:
         return with_gaps.take(np.arange(0, len(with_gaps), 2))
 
 
+def utf8_of(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """View the texts' bytes, back to back, and give where each begins: [texts + 1]."""
+    texts = texts.cast(pa.large_string()).fill_null("")
+    bounds = np.frombuffer(texts.buffers()[1], np.int64, len(texts) + 1, 8 * texts.offset)
+    data = np.frombuffer(memoryview(texts.buffers()[2] or b"").toreadonly(), np.uint8)
+    return data[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
 @compiled
-def _is_space(byte: int) -> bool:
+def is_space(byte: int) -> bool:
     return byte == _SPACE or _TAB <= byte <= _RETURN
 
 
@@ -54,14 +60,14 @@ def _split(data: np.ndarray, bounds: np.ndarray, starts: np.ndarray, ends: np.nd
     for document in range(len(bounds) - 1):
         index, stop = bounds[document], bounds[document + 1]
         while index < stop:
-            if _is_space(data[np.uint64(index)]):
+            if is_space(data[np.uint64(index)]):
                 index += 1
                 continue
             starts[count] = index
             while index < stop and data[np.uint64(index)] != _NEWLINE:
                 index += 1
             end = index
-            while _is_space(data[end - 1]):
+            while is_space(data[end - 1]):
                 end -= 1
             ends[count] = end
             count += 1

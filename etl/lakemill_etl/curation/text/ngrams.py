@@ -43,6 +43,9 @@ class Words:
             *(self._hashes, self._weights, self._offsets),
         )
 
+    def counts(self) -> np.ndarray:
+        return np.diff(self._offsets)
+
     def weights(self) -> np.ndarray:
         """Sum the weights of each document's words."""
         total = np.concatenate([[0], np.cumsum(self._weights[: self._offsets[-1]], dtype=np.int64)])

@@ -14,7 +14,7 @@ _BLANK = ord(" ")
 
 
 def symbol_hashes(texts: Texts, documents: np.ndarray) -> np.ndarray:
-    """Hash these documents' symbols in order, each with the letter before it. The hash is zero if there are none."""
+    """Hash these documents' symbols in order, each with the letters around it. The hash is zero if there are none."""
     hashes = np.zeros(len(documents), np.uint64)
     _hash(texts.points, texts.offsets, documents, character_table(), hashes)
     return hashes
@@ -25,15 +25,18 @@ def _hash(points: np.ndarray, bounds: np.ndarray, documents: np.ndarray, table: 
     for number in range(len(documents)):
         start, stop = bounds[documents[number]], bounds[documents[number] + 1]
         value, letter, before = np.uint64(0), np.uint64(0), np.uint32(SPACE)
+        after_symbol = False
         for index in range(start, stop):
             point = points[index]
             entry = table[min(point, np.uint32(LAST))]
             if entry & WORDLIKE:
                 letter = np.uint64(entry & FOLDED)
+                value, after_symbol = mixed(value + letter) if after_symbol else value, False
             elif not entry & SPACE:
                 following = points[index + 1] if index + 1 < stop else np.uint32(_BLANK)
                 if _counts(point, before, following, table[min(following, np.uint32(LAST))]):
                     value = mixed(value * GOLDEN + (letter << np.uint64(21)) + np.uint64(point))
+                    after_symbol = True
             before = entry
         hashes[number] = value
 
