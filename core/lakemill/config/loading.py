@@ -51,7 +51,7 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     node: Any = values
     for part in parents:
         slot = _slot(node, part, key)
-        if isinstance(node, dict) and node.get(slot) is None:
+        if isinstance(node, dict) and (node.get(slot) is None or node[slot] is True):  # as in `boilerplate: true`
             node[slot] = {}
         node = node[slot]
     node[_slot(node, last, key)] = value

@@ -9,7 +9,7 @@ from lakemill.config.curation import Curate, Tokenizer
 from lakemill.config.deployment import Aws, Cluster, Kubernetes
 from lakemill.config.evaluation import Evaluate, Gate
 from lakemill.config.operations import S3, Airflow, Keep, Mlflow, Retrain
-from lakemill.config.quality import FEWEST_EXAMPLES
+from lakemill.config.quality import FEWEST_EXAMPLES, Quality
 from lakemill.config.section import Name, Place, Section
 from lakemill.config.serving import Serve, Sync
 from lakemill.config.sources import Catalog, Ingest, Source, Spark
@@ -81,7 +81,7 @@ class Config(Section):
     def _quality_has_a_teacher(self) -> Self:
         settings = {f"sources[{n}].curate": self.curation_of(source) for n, source in enumerate(self.sources)}
         for key, each in ({"curate": self.curate} | settings).items():
-            if each.quality and not each.quality.has_teacher:
+            if isinstance(each.quality, Quality) and not each.quality.has_teacher:
                 raise ValueError(f"{key}.quality needs good, a file of at least {FEWEST_EXAMPLES} examples, or a model")
         return self
 

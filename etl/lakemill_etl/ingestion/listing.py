@@ -170,8 +170,9 @@ def _sorted_out(source: Source, place: Listing, chosen: dict[str, FileInfo], unw
 
 
 def _key(home: Home, source: Source) -> str:
-    sources = home.config.sources  # reference text is listed too, as a source that is not among them
-    return f"sources[{sources.index(source)}]" if source in sources else "evaluate.reference"
+    sources = home.config.sources  # reference text and examples are listed too, as sources that are not among them
+    other = "curate.quality" if source.name == "examples" else "evaluate.reference"
+    return f"sources[{sources.index(source)}]" if source in sources else other
 
 
 def _split_glob(home: Home, path: str) -> tuple[str, str]:

@@ -279,6 +279,6 @@ def _nothing(context: StageContext[CurationInputs]) -> CurationResult:
 
 def _outcome(result: CurationResult, content_id: str, held_out: int = 0) -> Outcome:
     summary = f"{result.kept:,} documents kept ({held_out:,} held out), {result.input - result.kept:,} dropped"
-    if accuracies := [f"{each.accuracy:.1%}" for each in result.quality if each.accuracy is not None]:
+    if accuracies := dict.fromkeys(f"{each.accuracy:.1%}" for each in result.quality if each.accuracy is not None):
         summary += f"; the quality filter's accuracy is {' and '.join(accuracies)}"
     return Outcome.of(result, content_id=content_id, summary=summary)

@@ -321,3 +321,15 @@ def test_a_broker_that_keeps_its_settings_to_itself_is_taken_to_have_the_default
         assert "missed" not in summary_after(pipeline, topic, 23)
         assert "may be compacted" in summary_after(pipeline, topic, 7 * 24)
         assert "missed" not in summary_after(pipeline, topic, 7 * 24, key=None)  # no compacted topic takes this
+
+
+def test_the_versions_of_one_key_are_no_boilerplate_but_a_footer_on_many_keys_is(pipeline, topic):
+    article, footer = "This paragraph is in every version of one article.", "Sent by Example Ltd. All rights reserved."
+    versions = [(0, b"article", value(f"{article}\nIt was edited for time number {n}.")) for n in range(15)]
+    topic.send(
+        versions + [(1, f"note {n}".encode(), value(f"This is the note number {n}.\n{footer}")) for n in range(10)]
+    )
+    pipeline.settings["curate"] = KEEP_ALL | {"boilerplate": True}
+    pipeline.run("curate")
+    notes = {f"This is the note number {n}." for n in range(10)}
+    assert set(pipeline.column("curated", "text")) == notes | {f"{article}\nIt was edited for time number 14."}

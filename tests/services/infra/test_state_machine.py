@@ -12,7 +12,8 @@ from lakemill.config.operations import S3
 from lakemill.pipeline.graph import STAGES
 from lakemill.storage import locate
 from support import aws, stores
-from support.pipelines import write_pipeline
+from support.curation import write_texts
+from support.pipelines import paragraphs, write_pipeline
 from support.processes import lakemill, lakemill_json
 from support.receivers import mlflow_server, weight_receiver
 
@@ -23,6 +24,10 @@ RECIPE = {
     "parallel": {"data": 2},
     "evaluate": {"max_megabytes_per_source": 0.005},
 }
+
+
+def learning(examples):
+    return {"boilerplate": True, "quality": {"good": examples, "keep_share": 0.9}}
 
 
 def results(run, s3):
@@ -39,7 +44,10 @@ def results(run, s3):
 
 def test_an_execution_takes_a_lake_in_s3_to_the_version_that_a_local_run_makes(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as on each node: the order of a sum depends on it
-    local = lakemill_json("run", "-c", write_pipeline(tmp_path / "local", **RECIPE), "--until", "train")
+    good = write_texts(tmp_path / "good.jsonl", paragraphs()[300:330])
+    config = write_pipeline(tmp_path / "local", **RECIPE, curate=learning(str(good)))
+    local = lakemill_json("run", "-c", config, "--until", "train")
+    assert local["stages"]["curate"]["outputs"]["dropped"] == {"low_quality": 30}
 
     with (
         stores.minio(tmp_path) as s3_url,
@@ -49,12 +57,14 @@ def test_an_execution_takes_a_lake_in_s3_to_the_version_that_a_local_run_makes(t
     ):
         lake, bucket, s3 = stores.new_bucket(s3_url), stores.new_bucket(s3_url), S3(endpoint_url=s3_url)
         locate(f"{lake}/docs/first.jsonl", s3).write_bytes((tmp_path / "local/lake/first.jsonl").read_bytes())
+        locate(f"{lake}/good.jsonl", s3).write_bytes(good.read_bytes())
         secret = boto3.Session().client("secretsmanager").create_secret(Name="sync", SecretString=TOKEN)["ARN"]
         config = write_pipeline(
             tmp_path / "remote",
             **RECIPE | {"train": RECIPE["train"] | {"launcher": "batch"}},
             home=f"{bucket}/home",
             sources=[{"name": "docs", "path": f"{lake}/docs", "id_field": "id"}],
+            curate=learning(f"{lake}/good.jsonl"),
             catalog={"type": "glue"},
             mlflow={"tracking_uri": mlflow_url},
             sync={"url": sync_url},

@@ -14,6 +14,7 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from support.curation import spam, write_texts
 from support.pipelines import mlflow_client, paragraphs, statuses, write_documents, write_pipeline
 from support.processes import LAKEMILL, free_port, kill_tree, lakemill, lakemill_json, wait_for
 
@@ -25,7 +26,11 @@ ONLY_INGEST = "/api/v2/dags/small_ingest"
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
-    return write_pipeline(tmp_path_factory.mktemp("airflow"), 100, retrain=RETRAIN)
+    folder = tmp_path_factory.mktemp("airflow")
+    write_texts(folder / "good.jsonl", paragraphs()[300:330])
+    write_texts(folder / "bad.jsonl", map(spam, range(30)))
+    curate = {"boilerplate": True, "quality": {"good": "good.jsonl", "bad": "bad.jsonl"}}
+    return write_pipeline(folder, 100, retrain=RETRAIN, curate=curate)
 
 
 def test_dag_test_runs_the_shipped_dag_file_to_a_champion(config, tmp_path):

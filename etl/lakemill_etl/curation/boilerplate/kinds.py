@@ -40,7 +40,7 @@ for _role, _members in {
     _WIDE: range(0xE0, 0xEE),  # begins a character of the scripts from India to Japan, many of which have no spaces
 }.items():
     _ROLES[list(_members)] = _role
-_SLASH = ord("/")
+_SLASH, _BACKSLASH = b"/\\"
 
 
 @compiled
@@ -55,9 +55,10 @@ def kind_of(data: np.ndarray, start: int, end: int, indented: bool) -> int:
     has_capital = first >= 128 or (_IS_CAPITAL[first] and not _IS_CAPITAL[data[min(start + 1, end - 1)]])
     enough = _PROSE_WORDS if has_capital else 2 * _PROSE_WORDS
     words, has_operator = _read(data, start, end, enough, has_capital)
-    if words >= enough and not indented:
+    if words >= enough and not indented and last != _BACKSLASH:
         return SENTENCE
-    return CODE if has_operator or (words < _PROSE_WORDS and (indented or _ENDS_CODE[last])) else PLAIN
+    is_terse = words < _PROSE_WORDS and (indented or _ENDS_CODE[last])
+    return CODE if has_operator or is_terse or last == _BACKSLASH else PLAIN
 
 
 @compiled
