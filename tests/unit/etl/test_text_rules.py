@@ -9,6 +9,7 @@ import re
 import textwrap
 import unicodedata
 from collections import Counter
+from itertools import pairwise
 
 import networkx
 import numpy as np
@@ -328,3 +329,14 @@ def test_duplicates_and_contamination_are_found_in_any_unicode_form(form):
     assert (band_keys(texts) == band_keys(copies)).all()
     for items, documents in ((texts, copies), (copies, texts)):
         assert set(verdicts([f"Quiz. {text}" for text in documents], Overlap.of(items, 8))) == {"contaminated"}
+
+
+@given(
+    st.lists(
+        st.lists(st.sampled_from([*"ae ﬁ²ｶﾞ\u0301\u0323é한\u1112\u1161\u11ab", "x" * 40]), max_size=12).map("".join)
+    )
+)
+def test_normalizing_by_stretches_gives_what_python_gives_for_each_whole_text(texts):
+    normal = Texts.of(pa.array(texts, pa.string())).normalized()
+    found = ["".join(map(chr, normal.points[start:end])) for start, end in pairwise(normal.offsets)]
+    assert found == [unicodedata.normalize("NFKC", text) for text in texts]

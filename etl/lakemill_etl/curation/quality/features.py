@@ -1,14 +1,13 @@
-"""Hashed n-grams of a text in any script: words, pairs of words, and three characters in a row.
+"""Hashed n-grams of a text in any script: words, pairs of words, and the last three letters of each word.
 
-A punctuation mark, a line break and each character of a script without spaces count as words. Words ignore case, and
-all digits are alike. Users' stored filters hold weights for these hashes, so they cannot change.
+A punctuation mark, a line break and each character of a script without spaces count as words. Only endings keep their
+case, and all digits are alike. Users' stored filters hold weights for these hashes, so they cannot change.
 """
 
 import numpy as np
 
 from lakemill_etl.curation.quality.stored import FEATURES
 from lakemill_etl.curation.text.characters import (
-    BREAK,
     DIGIT,
     FOLDED,
     IDEOGRAPH,
@@ -22,9 +21,9 @@ from lakemill_etl.curation.text.characters import (
 from lakemill_etl.curation.text.compiled import GOLDEN, compiled
 
 _SHIFT = np.uint64(64 - (FEATURES - 1).bit_length())
-_OF_PAIRS, _OF_CHARACTERS = np.uint64(0xD6E8FEB86659FD93), np.uint64(0xBF58476D1CE4E5B9)
+_OF_PAIRS, _OF_ENDINGS = np.uint64(0xD6E8FEB86659FD93), np.uint64(0xBF58476D1CE4E5B9)
 _POINT_BITS, _THREE_POINTS = np.uint64(21), np.uint64((1 << 63) - 1)
-_ZERO, _BLANK, _RETURN = map(ord, "0 \r")
+_ZERO, _BLANK, _NEWLINE = map(ord, "0 \n")
 
 
 def features(texts: Texts) -> tuple[np.ndarray, np.ndarray]:
@@ -46,24 +45,21 @@ def mean_weights(texts: Texts, weights: np.ndarray) -> np.ndarray:
 def _hash(points: np.ndarray, bounds: np.ndarray, table: np.ndarray, found: np.ndarray, offsets: np.ndarray) -> None:
     count = 0
     for document in range(len(bounds) - 1):
-        word = previous = window = np.uint64(0)
+        word = previous = ending = np.uint64(0)
         stop = bounds[document + 1]
         for index in range(bounds[document], stop + 1):
             point = points[np.uint64(index)] if index < stop else np.uint32(_BLANK)
-            if point == _RETURN:  # so that a file's kind of line break does not matter
-                continue
             entry = table[min(point, np.uint32(LAST))]
             letter = np.uint64(_ZERO if entry & DIGIT else entry & FOLDED)
-            window = (window << _POINT_BITS | np.uint64(_ZERO if entry & DIGIT else point)) & _THREE_POINTS
-            found[np.uint64(count)] = (window * _OF_CHARACTERS) >> _SHIFT
-            count += 1
             if entry & WORDLIKE and not entry & (IDEOGRAPH | SYLLABLE):
                 word = (word + letter) * GOLDEN
+                ending = ending << _POINT_BITS | np.uint64(_ZERO if entry & DIGIT else point)
                 continue
             if word:
                 found[np.uint64(count)], found[np.uint64(count + 1)] = word >> _SHIFT, _pair(previous, word)
-                count, previous, word = count + 2, word, np.uint64(0)
-            if entry & BREAK or not entry & SPACE:
+                found[np.uint64(count + 2)] = ((ending & _THREE_POINTS) * _OF_ENDINGS) >> _SHIFT
+                count, previous, word, ending = count + 3, word, np.uint64(0), np.uint64(0)
+            if point == _NEWLINE or not entry & SPACE:
                 alone = letter * GOLDEN
                 found[np.uint64(count)], found[np.uint64(count + 1)] = alone >> _SHIFT, _pair(previous, alone)
                 count, previous = count + 2, alone

@@ -53,7 +53,9 @@ def _shares(texts: list[str]) -> tuple[sparse.csr_matrix, np.ndarray]:
     for batch in in_batches(pa.array(texts, pa.large_string())):
         found, offsets = features(Texts.of(batch).normalized())
         counts = np.diff(offsets)
-        block = sparse.csr_matrix((np.repeat(_SCALE / counts, counts), found, offsets), (len(batch), FEATURES))
+        block = sparse.csr_matrix(
+            (np.repeat(_SCALE / np.maximum(counts, 1), counts), found, offsets), (len(batch), FEATURES)
+        )
         block.sum_duplicates()
         blocks.append(block)
     shares = sparse.vstack(blocks, "csr")

@@ -17,6 +17,7 @@ SPACE, BREAK, LETTER, DIGIT, MARK, IDEOGRAPH, SYLLABLE, GARBAGE, VARIANT = (1 <<
 WORDLIKE = LETTER | DIGIT | MARK
 LAST = 0x33480  # stands for every code point from here on
 
+_STRETCH_GAP = 32
 _NAMED = 0x20000  # beyond it there are only ideographs
 _BATCH_BYTES = 1 << 18  # so that a batch's arrays stay in the processor's cache
 # Scripts that put no spaces between words: Han; then Thai, Lao, Tibetan, Myanmar, Khmer, Tai, kana and Yi.
@@ -46,13 +47,19 @@ class Texts:
         variants = beyond_ascii[character_table()[np.minimum(self.points[beyond_ascii], LAST)] & VARIANT != 0]
         if not len(variants):
             return self
-        pieces = np.split(self.points, self.offsets[1:-1])
-        for document in np.unique(np.searchsorted(self.offsets, variants, side="right") - 1):
-            text = unicodedata.normalize("NFKC", str(pieces[document].data, "utf-32-le"))
-            pieces[document] = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-        points = np.concatenate(pieces)
-        points.flags.writeable = False  # as in `of`, so that the loops are compiled once
-        return Texts(points, np.cumsum([0, *map(len, pieces)]))
+        # Normalizing is slow, so only the stretches around those characters go through it.
+        documents = np.searchsorted(self.offsets, variants, side="right") - 1
+        begins = (np.diff(variants, prepend=0) > _STRETCH_GAP) | (np.diff(documents, prepend=-1) != 0)
+        starts = np.maximum(variants[begins] - 1, self.offsets[documents[begins]])  # a mark joins the one before it
+        ends = variants[np.roll(begins, -1)] + 1
+        pieces, done, growth = [], 0, np.zeros_like(self.offsets)
+        for start, end, document in zip(starts.tolist(), ends.tolist(), documents[begins].tolist(), strict=True):
+            normal = unicodedata.normalize("NFKC", str(self.points[start:end].data, "utf-32-le"))
+            pieces += [self.points[done:start].data, normal.encode("utf-32-le")]
+            growth[document + 1] += len(normal) - (end - start)
+            done = end
+        points = np.frombuffer(b"".join([*pieces, self.points[done:].data]), np.uint32)
+        return Texts(points, self.offsets + np.cumsum(growth))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
