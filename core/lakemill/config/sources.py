@@ -110,7 +110,8 @@ class Source(Section):
     """The source's [relative share](indexed-datasets.md#weights) of the training samples. By default, its share of the
     tokens."""
     curate: SourceCuration = SourceCuration()
-    """[This source's own](curation.md#settings-for-one-source) filters, quality filter and boilerplate removal."""
+    """[This source's own](curation.md#settings-for-one-source) filters, quality filter and boilerplate removal.
+    A key that is left out is as under `curate`, whatever default is listed here."""
     format: Format = "auto"
     """The [format](formats.md) of every file, for names that do not tell. Only with `path`."""
     encoding: Annotated[str, AfterValidator(_encoding)] = "auto"

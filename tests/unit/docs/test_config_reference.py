@@ -16,6 +16,10 @@ ROOT = Path(__file__).parents[3]
 reference = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "config_reference.py")))
 SMALLEST = {"name": "a", "sources": [{"name": "a", "path": "/lake"}]}
 SMALLEST_ENTRIES = {"evaluate.reference": {"path": "/general"}, "evaluate.tasks": {"name": "piqa"}}
+SMALLEST_ENTRIES |= {"curate.quality.good": {"path": "/good"}}
+# Sections that are absent by default, each with the least that turns it on. A key that is in that has no usable default.
+SMALLEST_SECTIONS = {"curate.boilerplate": {}, "curate.blocklist": {"urls": ["a"], "files": ["/b"]}}
+SMALLEST_SECTIONS |= {"curate.quality": {"good": ["/good"]}}
 
 
 def documented():
@@ -47,6 +51,7 @@ def test_the_page_is_current():
 def test_every_key_is_listed_with_a_meaning():
     schema = Config.model_json_schema()
     keys = {key.replace("sources.iceberg.catalog.", "catalog.") for key in keys_in(schema, schema["$defs"])}
+    keys = {re.sub(r"^sources\.(?=curate\.\w+\.)", "", key).replace(".bad.", ".good.") for key in keys}
     assert documented().keys() == keys
     assert all(meaning for _, _, meaning in documented().values())
 
@@ -65,6 +70,8 @@ def with_value(key, value):
     section, _, name = key.rpartition(".")
     if section in SMALLEST_ENTRIES:
         return with_value(section, [SMALLEST_ENTRIES[section] | {name: value}])
+    if section in SMALLEST_SECTIONS:
+        return with_value(section, SMALLEST_SECTIONS[section] | {name: value})
     for part in reversed(key.split(".")):
         value = {part: value}
     return Config.model_validate(SMALLEST | value)
@@ -72,12 +79,19 @@ def with_value(key, value):
 
 def without(key):
     section = key.rpartition(".")[0]
+    if section in SMALLEST_SECTIONS:
+        return with_value(section, SMALLEST_SECTIONS[section])
     return with_value(section, [SMALLEST_ENTRIES[section]]) if section in SMALLEST_ENTRIES else Config(**SMALLEST)
 
 
 def test_setting_a_key_to_its_listed_default_changes_nothing():
     for key, (_, default, _) in documented().items():
-        if default.startswith("`") and not key.startswith("sources."):
+        section, _, name = key.rpartition(".")
+        if (
+            default.startswith("`")
+            and not key.startswith("sources.")
+            and name not in SMALLEST_SECTIONS.get(section, ())
+        ):
             assert with_value(key, yaml.safe_load(default.strip("`"))) == without(key), key
 
 

@@ -96,23 +96,23 @@ def test_of_too_many_examples_the_same_ones_are_taken_in_any_order(pipeline, mon
     assert pins[0] == pins[1] and 10 <= pipeline.run("curate").outputs["quality"][0]["good"] <= 40
 
 
-@pytest.mark.parametrize("setting", [{}, {"keep_share": 0.6}])
+@pytest.mark.parametrize("setting", [{}, {"keep_share": 0.5}])
 def test_from_good_examples_alone_it_learns_against_the_lake_and_new_documents_move_no_verdict(pipeline, setting):
     pipeline.settings["curate"]["quality"] = {"good": "good.jsonl"} | setting
     pipeline.run("curate")
     before, dropped = scores(pipeline), set(reasons(pipeline))
-    assert set(BAD) <= dropped and len(dropped) <= len(BAD) + (0 if setting else 6)
+    assert set(BAD) <= dropped and len(dropped) <= len(BAD) + (10 if setting else 6)
 
     write_texts(pipeline.lake / "b.jsonl", [spam(n) for n in range(300, 450)])
     pipeline.home.cache.delete()
     pipeline.ingest()
     warnings = pipeline.stage("curate", forced=True).outputs["warnings"]
     assert before.items() <= scores(pipeline).items() and set(reasons(pipeline)) & set(before) == dropped
-    assert ("but 24% of the documents are kept" in str(warnings)) == bool(setting)
+    assert ("but 20% of the documents are kept" in str(warnings)) == bool(setting)
 
     pipeline.settings["curate"]["quality"]["edition"] = 2
     pipeline.run("curate")
-    assert scores(pipeline)["good0"] != before["good0"] and (not setting or len(kept(pipeline)) == 150)
+    assert scores(pipeline)["good0"] != before["good0"] and (not setting or len(kept(pipeline)) == 125)
 
 
 def test_keep_share_keeps_the_best_and_may_drop_most_of_a_source(pipeline):

@@ -52,13 +52,15 @@ class Texts:
         begins = (np.diff(variants, prepend=0) > _STRETCH_GAP) | (np.diff(documents, prepend=-1) != 0)
         starts = np.maximum(variants[begins] - 1, self.offsets[documents[begins]])  # a mark joins the one before it
         ends = variants[np.roll(begins, -1)] + 1
-        pieces, done, growth = [], 0, np.zeros_like(self.offsets)
+        pieces: list[bytes | memoryview] = []
+        done, growth = 0, np.zeros_like(self.offsets)
         for start, end, document in zip(starts.tolist(), ends.tolist(), documents[begins].tolist(), strict=True):
             normal = unicodedata.normalize("NFKC", str(self.points[start:end].data, "utf-32-le"))
             pieces += [self.points[done:start].data, normal.encode("utf-32-le")]
             growth[document + 1] += len(normal) - (end - start)
             done = end
-        points = np.frombuffer(b"".join([*pieces, self.points[done:].data]), np.uint32)
+        pieces.append(self.points[done:].data)
+        points = np.frombuffer(b"".join(pieces), np.uint32)
         return Texts(points, self.offsets + np.cumsum(growth))
 
     def __len__(self) -> int:
