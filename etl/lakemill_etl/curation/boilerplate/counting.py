@@ -17,6 +17,7 @@ from lakemill_etl.curation import rules
 from lakemill_etl.curation.annotators.annotations import cache_name
 from lakemill_etl.curation.annotators.annotator import Annotator
 from lakemill_etl.curation.boilerplate.passages import FileLines, LineHashes, among
+from lakemill_etl.curation.cuts import CUTS
 from lakemill_etl.curation.rawfiles import RawFile, in_groups
 from lakemill_etl.spark.jobs import Addressed, Blocks, Buckets, run_each
 from lakemill_etl.tables.parts import gathered, read_part
@@ -55,7 +56,8 @@ def has_cuts(spark: Spark, files: list[RawFile], cuts_name: str) -> bool:
 def write_cuts(spark: Spark, counting: Counting) -> None:
     tasks = len(counting.groups)
     keyed = [files for group in counting.groups if (files := [file for file in group if file.keyed])]
-    messages = Buckets(Buckets.scatter(spark, partial(_messages, counting.buckets), keyed), counting.buckets)
+    buckets = counting.buckets if keyed else 1
+    messages = Buckets(Buckets.scatter(spark, partial(_messages, buckets), keyed), buckets)
     replaced = Buckets(messages.rescatter(partial(_replaced, counting)), tasks)
 
     def repeated(known: Buckets, *, of_passages: bool) -> Blocks:
@@ -139,8 +141,10 @@ def _write_cuts(counting: Counting, task: int, tables: list[pa.Table]) -> None:
     repeated = _by_file(tables, "hash")
     for file in counting.groups[task]:
         doc_ids, settings = _doc_ids(file), counting.settings[file.source]
-        hashes = _enough(repeated[file.number], settings) if file.number in repeated else np.zeros(0, np.uint64)
-        cuts = _lines(counting, file, doc_ids).cuts(settings.min_characters, hashes)
+        cuts = pa.nulls(len(doc_ids), CUTS)
+        if found := repeated.get(file.number):
+            hashes = found["hash"].to_numpy()[found["documents"].to_numpy() >= settings.min_documents]
+            cuts = _lines(counting, file, doc_ids).cuts(settings.min_characters, hashes)
         file.cache(doc_ids).write(counting.cuts_name, pa.table({"cuts": cuts}))
 
 
@@ -149,10 +153,6 @@ def _lines(counting: Counting, file: RawFile, doc_ids: pa.ChunkedArray) -> FileL
     if columns is None:
         columns = file.annotations(doc_ids).of_all([LineHashes(), *counting.beside[file.source]])[0]
     return FileLines.of(columns["lines"])
-
-
-def _enough(repeated: pa.Table, settings: Boilerplate) -> np.ndarray:
-    return repeated["hash"].to_numpy()[repeated["documents"].to_numpy() >= settings.min_documents]
 
 
 def _occurring(hashes: np.ndarray, times: int) -> np.ndarray:
