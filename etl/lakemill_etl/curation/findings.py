@@ -182,10 +182,10 @@ def summed(counts: Iterable[dict[Key, int]]) -> dict[Key, int]:
 
 
 def _scored(kept: pa.Table, dropped: pa.Table) -> pa.Table:
-    """Take the rows that the quality filter decided on. Duplicates are left out, as no threshold would keep them."""
-    low = dropped.filter(pc.equal(dropped["reason"], rules.LOW_QUALITY))
-    columns = [*_NAMING, "reason", "size"]
-    return pa.concat_tables([kept.select(columns).filter(kept["quality"].is_valid()), low.select(columns)])
+    """Take the rows that the quality filter decided on, which includes those that then proved to be duplicates."""
+    reached = dropped.filter(pc.is_in(dropped["reason"], pa.array([rules.LOW_QUALITY, *rules.DUPLICATES])))
+    rows = pa.concat_tables(each.select([*_NAMING, "reason", "size"]) for each in (kept, reached))
+    return rows.filter(rows["quality"].is_valid())
 
 
 def _commonest(kept: pa.Table, raw: list[Location]) -> list[Passage]:

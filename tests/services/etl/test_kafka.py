@@ -14,6 +14,7 @@ from lakemill_etl.maintenance import health
 from lakemill_etl.maintenance.expiry import expire
 from lakemill_etl.streaming import upkeep
 from lakemill_etl.tables.store import Tables
+from support.curation import prose, spam, write_texts
 from support.etl import KEEP_ALL, Pipeline
 from support.kafka import Topic
 from support.kafka_gateway import describing_gateway, secure_gateway
@@ -333,3 +334,14 @@ def test_the_versions_of_one_key_are_no_boilerplate_but_a_footer_on_many_keys_is
     pipeline.run("curate")
     notes = {f"This is the note number {n}." for n in range(10)}
     assert set(pipeline.column("curated", "text")) == notes | {f"{article}\nIt was edited for time number 14."}
+
+    # A file of nothing but a tombstone has no line, word or score.
+    topic.send([(1, b"note 0", None)])
+    examples = {"good": write_texts(pipeline.folder / "good.jsonl", map(prose, range(10)))}
+    examples["bad"] = write_texts(pipeline.folder / "bad.jsonl", map(spam, range(10)))
+    quality = {kind: str(file) for kind, file in examples.items()} | {"min_score": 0}
+    lenient = {"min_sentences": None, "max_short_lines": None}
+    pipeline.settings["curate"] |= {"quality": quality, "filters": "fineweb", "fineweb": lenient, "dedup": "near"}
+    pipeline.settings["curate"] |= {"redact_pii": True, "languages": ["en"]}
+    pipeline.run("curate")
+    assert sum(text.endswith(footer) for text in pipeline.column("curated", "text")) == 9

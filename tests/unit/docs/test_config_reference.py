@@ -17,7 +17,7 @@ reference = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "config_refe
 SMALLEST = {"name": "a", "sources": [{"name": "a", "path": "/lake"}]}
 SMALLEST_ENTRIES = {"evaluate.reference": {"path": "/general"}, "evaluate.tasks": {"name": "piqa"}}
 SMALLEST_ENTRIES |= {"curate.quality.good": {"path": "/good"}}
-# Sections that are absent by default, each with the least that turns it on. A key that is in that has no usable default.
+# Sections that are absent by default, each with the least that turns it on. Those keys have no usable default.
 SMALLEST_SECTIONS = {"curate.boilerplate": {}, "curate.blocklist": {"urls": ["a"], "files": ["/b"]}}
 SMALLEST_SECTIONS |= {"curate.quality": {"good": ["/good"]}}
 

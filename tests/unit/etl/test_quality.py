@@ -120,6 +120,11 @@ def test_keep_share_keeps_the_best_and_may_drop_most_of_a_source(pipeline):
     pipeline.run("curate")
     assert set(kept(pipeline)) == set(sorted(scores(pipeline), key=scores(pipeline).get)[-10:])
 
+    pipeline.settings["curate"]["quality"]["keep_share"] = 0.5
+    write_texts(pipeline.lake / "copies.jsonl", GOOD | BAD)
+    outputs = pipeline.run("curate").outputs
+    assert (outputs["kept"], outputs["warnings"]) == (50, [])
+
 
 def test_a_changed_threshold_reads_no_text_and_a_new_step_recomputes_no_other(pipeline, tmp_path):
     curate = pipeline.settings["curate"] = {"filters": "gopher", "gopher": {"min_words": 5}, "max_dropped_share": 1}

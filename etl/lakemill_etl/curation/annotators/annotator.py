@@ -51,7 +51,10 @@ class Batch:
 
 
 class Annotator(ABC):
-    """One step. Its columns are cached by `content_id`, so whatever only `failures` uses stays out of `identity`."""
+    """One step. Its columns are cached by `content_id`, so whatever only `failures` uses stays out of `identity`.
+
+    Steps are keys of dicts, so one that is a dataclass needs `eq=False`.
+    """
 
     version: ClassVar[int] = 1  # raised whenever the same text would give other columns
     on_demand: ClassVar[bool] = False  # it is slow, or a user's: it sees only what earlier steps have left

@@ -24,7 +24,7 @@ from lakemill_etl.curation.annotators.annotator import Annotator, Batch, Columns
 from lakemill_etl.readers.metadata import decoded
 
 
-@dataclass
+@dataclass(eq=False)
 class CustomFilter(Annotator):
     module: str  # an import path, or a file's path
     name: str

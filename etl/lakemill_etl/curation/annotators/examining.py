@@ -35,7 +35,7 @@ class Examiner:
 
     @cached_property
     def annotators(self) -> list[Annotator]:
-        """List the steps in the order of their verdicts."""
+        """List the steps that see the text as ingested, in the order of their verdicts. The first gives its size."""
         settings = self.settings
         filters = {
             "default": steps.DefaultFilter(),
@@ -64,6 +64,11 @@ class Examiner:
     def _of_cut_rows(self) -> list[Annotator]:
         return [steps.Remainder(), *(each for each in self.annotators if each.follows_cuts)]
 
+    @property
+    def _in_order(self) -> list[Annotator]:
+        """List all steps. The quality filter comes last, so that it ranks only what could be kept."""
+        return sorted([*self.annotators, self._of_cut_rows[0]], key=lambda step: step is self.quality)
+
     def cache_names(self) -> Iterator[str]:
         yield from map(cache_name, self.annotators)
         yield from (cache_name(each, after_cuts=True) for each in self._of_cut_rows)
@@ -82,29 +87,27 @@ class Examiner:
 
     def facts(self, annotations: Annotations, boilerplate: pa.ChunkedArray | None = None) -> pa.Table:
         """Give each row its `verdict` (the first rule that drops it) and `cuts`, and the columns that steps carry."""
-        count, eager = annotations.count, self.of_all_rows
-        columns = dict(zip(map(id, eager), annotations.of_all(eager), strict=True))
-        own_cuts = [each["cuts"] for each in columns.values() if "cuts" in each.column_names]
-        cuts = cutting.united(count, own_cuts + ([] if boilerplate is None else [boilerplate]))
+        whole = dict(zip(self.of_all_rows, annotations.of_all(self.of_all_rows), strict=True))
+        own_cuts = [each["cuts"] for each in whole.values() if "cuts" in each.column_names]
+        cuts = cutting.united(annotations.count, own_cuts + ([] if boilerplate is None else [boilerplate]))
         keys, after_cuts = cutting.keys_of(cuts), {}
         if keys.any():
-            again = annotations.of_some(self._of_cut_rows, keys, cuts)
-            after_cuts = dict(zip(map(id, self._of_cut_rows), again, strict=True))
+            after_cuts = dict(zip(self._of_cut_rows, annotations.of_some(self._of_cut_rows, keys, cuts), strict=True))
 
-        verdicts, carried = _Verdicts(count), dict[str, pa.ChunkedArray]()
-        remainder = self._of_cut_rows[0]
-        last = [self.quality] if self.quality else []
-        for step in [*self.annotators[: len(self.annotators) - len(last)], remainder, *last]:
-            if step.on_demand and (asked := verdicts.open & (carried["size"].to_numpy() > 0)).any():
-                [columns[id(step)]] = annotations.of_some([step], asked.astype(np.uint64))
-            for found in (each[id(step)] for each in (columns, after_cuts) if id(step) in each):
-                verdicts.add(step.failures(found))
+        verdicts, carried, sizes = (
+            _Verdicts(annotations.count),
+            dict[str, pa.ChunkedArray](),
+            whole[self.annotators[0]]["size"],
+        )
+        for step in self._in_order:
+            if step.on_demand and (asked := verdicts.open & (sizes.to_numpy() > 0)).any():
+                [whole[step]] = annotations.of_some([step], asked.astype(np.uint64))
+            for columns in (found[step] for found in (whole, after_cuts) if step in found):
+                verdicts.add(step.failures(columns))
                 for name in step.carried:
-                    carried[name] = (
-                        pc.if_else(keys != 0, found[name], carried[name]) if name in carried else found[name]
-                    )
-        removed = pc.subtract(columns[id(self.annotators[0])]["size"], carried["size"])
-        return _as_facts(carried, verdicts.reasons(), cuts, removed)
+                    before = carried.get(name)
+                    carried[name] = columns[name] if before is None else pc.if_else(keys != 0, columns[name], before)
+        return _as_facts(carried, verdicts.reasons(), cuts, pc.subtract(sizes, carried["size"]))
 
 
 class _Verdicts:

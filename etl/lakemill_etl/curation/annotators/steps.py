@@ -35,7 +35,7 @@ class DefaultFilter(Annotator):
         return {reason: marked(columns[reason]) for reason in columns.column_names}
 
 
-@dataclass
+@dataclass(eq=False)
 class GopherFilter(Annotator):
     limits: Gopher
 
@@ -51,7 +51,7 @@ class GopherFilter(Annotator):
         return beyond_limits("gopher", columns, self.limits)
 
 
-@dataclass
+@dataclass(eq=False)
 class FinewebFilter(Annotator):
     limits: Fineweb
     carried = ("cuts",)
@@ -65,7 +65,7 @@ class FinewebFilter(Annotator):
         return beyond_limits("fineweb", columns, self.limits)
 
 
-@dataclass
+@dataclass(eq=False)
 class Contamination(Annotator):
     overlap: "Overlap"
     evaluation_id: str  # a hash of the text and the setting that `overlap` was made from
@@ -81,7 +81,7 @@ class Contamination(Annotator):
         return {"contaminated": marked(columns["contaminated"])}
 
 
-@dataclass
+@dataclass(eq=False)
 class Language(Annotator):
     wanted: list[str]
 

@@ -15,7 +15,7 @@ from lakemill_etl.curation.quality.classifier import Classifier
 from lakemill_etl.curation.quality.stored import TaughtFilter
 
 
-@dataclass(kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Scorer(Annotator):
     min_score: float = 0.0
     carried = ("quality",)
@@ -24,7 +24,7 @@ class Scorer(Annotator):
         return {rules.LOW_QUALITY: columns["quality"].to_numpy() < self.min_score}
 
 
-@dataclass(kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class TaughtScorer(Scorer):
     file: Location  # executors read it, so that its weights do not travel with every task
     filter_id: str
@@ -36,7 +36,7 @@ class TaughtScorer(Scorer):
         return {"quality": scores(_filter(self.file, self.filter_id), batch)}
 
 
-@dataclass(kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class ClassifierScorer(Scorer):
     classifier: Classifier
     on_demand = True
