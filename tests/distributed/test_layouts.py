@@ -23,7 +23,11 @@ OTHERS = [
     "pipeline=3",
     "tensor=2 pipeline=2 data=2 sequence zero=1",
 ]
+MUON = layouts.settings(optimizer="muon", embedding_lr_ratio=3, z_loss=0.01)
 VARIANTS = {
+    "qwen3 with muon": (dense.tiny("qwen3", tied=False), MUON.model_copy(update={"output_lr_ratio": 0.5})),
+    "qwen2": (dense.tiny("qwen2"), layouts.settings()),
+    "odd rows with muon": (dense.tiny("gpt2", hidden=5), MUON),
     "llama": (dense.tiny("llama"), layouts.settings()),
     "gpt2": (dense.tiny("gpt2"), layouts.settings()),
     "untied": (dense.tiny("llama", tied=False), layouts.settings()),
@@ -32,7 +36,7 @@ VARIANTS = {
     "two key-value heads": (dense.tiny("llama", kv_heads=2), layouts.settings()),
     "odd rows": (dense.tiny("gpt2", positions=17, hidden=5), layouts.settings()),
 }
-CASES = [(family, text) for family in ("llama", "gpt2") for text in KINDS + PAIRS + OTHERS] + [
+CASES = [(family, text) for family in ("llama", "gpt2", "qwen3 with muon") for text in KINDS + PAIRS + OTHERS] + [
     ("untied", "tensor=2 pipeline=2"),
     ("untied", "data=2 zero=3"),
     ("recomputed", "tensor=2 sequence context=2"),
@@ -41,15 +45,20 @@ CASES = [(family, text) for family in ("llama", "gpt2") for text in KINDS + PAIR
     ("two key-value heads", "tensor=2 context=2"),
     ("odd rows", "data=4 zero=1"),  # the last replica owns no row of a norm
     ("odd rows", "data=4 zero=3"),
+    ("odd rows with muon", "data=4"),
+    ("odd rows with muon", "data=4 zero=1"),
+    ("odd rows with muon", "data=4 zero=3"),
+    ("qwen2", "tensor=2 sequence data=2 zero=1"),
     ("gpt2", "tensor=2 context=2 pipeline=2 sequence zero=2"),
 ]
 
 
 def train_all(cases):
-    from lakemill_training.optim import zero
+    from lakemill_training.optim import whole_matrices, zero
     from lakemill_training.parallel import tiling
 
     zero.BUCKET_ELEMENTS = 3000  # several buckets, even in so small a model
+    whole_matrices.ROUND_ELEMENTS = 1500  # and several rounds of Muon, the last with idle ranks
     tiling.LOGITS, tiling.GATHERED = 3000, 400  # and several chunks of the loss and of a gathered sequence
     return {(variant, text): layouts.train(*VARIANTS[variant], layouts.layout(text)) for variant, text in cases}
 

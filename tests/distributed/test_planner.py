@@ -35,12 +35,14 @@ REAL = {
     "context=2 zero=1": "llama",
     "pipeline=2": "llama",
     "data=2 zero=3": "gpt2",
+    "tensor=2": "qwen3",
 }
 
 
 def workload(text):
     parallel = layouts.layout(text)
     train = layouts.settings(seq_len=256, global_batch=4, recompute=parallel.sequence)
+    train = train.model_copy(update={"optimizer": "muon"}) if REAL[text] == "qwen3" else train
     return Workload(dense.tiny(REAL[text], **SHAPE), train, parallel, 4)
 
 

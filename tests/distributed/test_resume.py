@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lakemill.errors import Interrupted
+from lakemill.errors import Interrupted, UsageError
 from lakemill.storage.artifacts import Tokenized
 from lakemill_training.checkpoint.store import CheckpointStore
 from lakemill_training.data.planning import make_plan
@@ -65,8 +65,12 @@ class Run:
 
     def state(self, step):
         saved, shapes = self.store.open(step), self.model.shapes()
-        kinds = ("", "/exp_avg", "/exp_avg_sq")
-        return {name + kind: saved.read(name + kind, Box.whole(shapes[name])) for name in shapes for kind in kinds}
+        muon = self.job.train.optimizer == "muon"
+        return {
+            name + kind: saved.read(name + kind, Box.whole(shape))
+            for name, shape in shapes.items()
+            for kind in ("", *(["/momentum"] if muon and name[0] == "b" and shape[1:] else ["/exp_avg", "/exp_avg_sq"]))
+        }
 
     def column(self, key):
         return [json.loads(line)[key] for line in self.store.open(10).metrics().splitlines()]
@@ -99,6 +103,21 @@ def test_moments_and_the_rate_survive_tensor_1_to_2_to_1_during_warm_up(tmp_path
     run = Run(tmp_path).until(3).until(6, "tensor=2").until(10)
     assert run.column("lr")[:8] == pytest.approx(0.02 * np.arange(1, 9) / 8)
     assert_same(run, unbroken)
+
+
+def test_qwen3_with_muon_resumes_across_layouts(tmp_path):
+    whole, parts = (Run(tmp_path / name, "qwen3", optimizer="muon") for name in ("whole", "parts"))
+    parts.until(3, "tensor=2 data=2 zero=3").until(6, "pipeline=2 context=2").until(10)
+    assert_same(parts, whole.until(10))
+
+
+@pytest.mark.parametrize(("saved", "wanted"), [("muon", "adamw"), ("adamw", "muon")])
+def test_one_optimizers_checkpoint_is_not_read_as_the_others(tmp_path, saved, wanted):
+    mesh, first = Mesh(layouts.CPU), Run(tmp_path, optimizer=saved, steps=1).job
+    loop.train(first, mesh, torch.float32, Quiet(), bool)
+    second = Run(tmp_path, optimizer=wanted).job.model_copy(update={"resume": 1})
+    with pytest.raises(UsageError, match=f"holds the state of {saved}, and train.optimizer is {wanted}"):
+        loop.train(second, mesh, torch.float32, Quiet(), bool)
 
 
 def reload(job, step, folder):

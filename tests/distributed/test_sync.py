@@ -11,7 +11,7 @@ from lakemill_training.sync.gathering import Gatherer
 from support import dense, layouts
 from support.ranks import on_ranks
 
-MODELS = [dense.tiny("llama", tied=False), dense.tiny("gpt2"), dense.tiny("gpt2", hidden=5)]
+MODELS = [dense.tiny("llama", tied=False), dense.tiny("qwen3"), dense.tiny("gpt2"), dense.tiny("gpt2", hidden=5)]
 LAYOUTS = {
     1: [""],
     2: ["tensor=2", "pipeline=2", "context=2", "data=2", "data=2 zero=1", "data=2 zero=2"],

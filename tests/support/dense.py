@@ -1,4 +1,4 @@
-"""The reference for every layout: both families in plain torch on one process, sharing no code with the engine."""
+"""The reference for every layout: each family in plain torch on one process, sharing no code with the engine."""
 
 import math
 
@@ -10,9 +10,9 @@ from lakemill_training.models.architecture import Architecture
 
 
 def tiny(family, **changes):
-    """Awkward on purpose: a prime vocabulary, an odd number of layers, and shared key-value heads for Llama."""
+    """Awkward on purpose: a prime vocabulary, an odd number of layers, and shared key-value heads but in GPT-2."""
     shape = {"vocab": 257, "positions": 17, "layers": 3, "hidden": 20, "heads": 8, "head_dim": 4, "ffn_hidden": 28}
-    shape |= {"kv_heads": 4 if family == "llama" else 8, "tied": True, "bos_id": 0, "eos_id": 0}
+    shape |= {"kv_heads": 8 if family == "gpt2" else 4, "tied": True, "bos_id": 0, "eos_id": 0}
     return Architecture(family=family, **shape | changes)
 
 
@@ -46,6 +46,8 @@ def logits(model, weights, ids):
 
     def heads(name, x, rotate):
         x = linear(name, x).unflatten(-1, (-1, model.head_dim)).transpose(1, 2)
+        if f"{name}_norm.weight" in weights:
+            x = norm(f"{name}_norm", x)
         if rotate:
             speeds = model.rope_base ** (-torch.arange(0, model.head_dim, 2).double() / model.head_dim)
             turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * torch.arange(length)[:, None] * speeds)
@@ -66,25 +68,59 @@ def logits(model, weights, ids):
     return norm("norm", x) @ weights["embedding.weight" if model.tied else "head.weight"].T
 
 
+class Muon(torch.optim.Optimizer):
+    """One matrix at a time, with the Newton-Schulz polynomial applied to its singular values."""
+
+    def __init__(self, parameters, settings):
+        super().__init__(parameters, {})
+        self.settings = settings
+
+    @torch.no_grad()
+    def step(self):
+        lr, beta = self.settings.lr, self.settings.muon_momentum
+        for weight in self.param_groups[0]["params"]:
+            momentum = self.state[weight]["sum"] = beta * self.state[weight].get("sum", 0) + weight.grad
+            left, values, right = torch.linalg.svd(weight.grad + beta * momentum, full_matrices=False)
+            values = values / values.norm()
+            for _ in range(5):
+                values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+            weight *= 1 - lr * self.settings.weight_decay
+            weight -= lr * 0.2 * math.sqrt(max(weight.shape)) * (left * values) @ right
+
+
+def optimizers(weights, settings):
+    ratios = {"embedding": settings.embedding_lr_ratio, "positions": settings.embedding_lr_ratio}
+    ratios["head"] = settings.output_lr_ratio
+    groups, hidden = [], []
+    for name, weight in weights.items():
+        ratio = ratios.get(name.partition(".")[0], 1)
+        if settings.optimizer == "muon" and name.startswith("blocks") and weight.ndim == 2:
+            hidden.append(weight)
+        else:
+            decay = settings.weight_decay / ratio if weight.ndim == 2 else 0
+            groups.append({"params": [weight], "lr": settings.lr * ratio, "weight_decay": decay})
+    adamw = torch.optim.AdamW(groups, settings.lr, settings.betas, foreach=False)
+    return [adamw, Muon(hidden, settings)] if hidden else [adamw]
+
+
 def train(model, settings):
     """Stock AdamW and clipping at a constant rate. Gives what `support.layouts.train` gives."""
     weights = Weights(model)
     parameters = [weight.requires_grad_() for weight in weights.values()]
-    groups = [
-        {"params": [each for each in parameters if each.ndim == 2], "weight_decay": settings.weight_decay},
-        {"params": [each for each in parameters if each.ndim == 1], "weight_decay": 0},
-    ]
-    optimizer = torch.optim.AdamW(groups, settings.lr, settings.betas, foreach=False)
+    updaters = optimizers(weights, settings)
     result = {"sample_losses": [], "norms": []}
     for step in range(1, settings.steps + 1):
         ids = torch.from_numpy(batch(model, settings, step))
-        losses = F.cross_entropy(logits(model, weights, ids[:, :-1]).mT, ids[:, 1:], reduction="none")
-        optimizer.zero_grad()
-        losses.mean().backward()
+        scores = logits(model, weights, ids[:, :-1])
+        losses = F.cross_entropy(scores.mT, ids[:, 1:], reduction="none")
+        for updater in updaters:
+            updater.zero_grad()
+        (losses + settings.z_loss * scores.logsumexp(-1).square()).mean().backward()
         result.setdefault("gradients", {name: weight.grad.clone() for name, weight in weights.items()})
         result["sample_losses"].append(losses.mean(1).tolist())
         result["norms"].append(torch.nn.utils.clip_grad_norm_(parameters, settings.grad_clip).item())
-        optimizer.step()
+        for updater in updaters:
+            updater.step()
     ids = torch.from_numpy(batch(model, settings, 0))
     held_out = F.cross_entropy(logits(model, weights, ids[:, :-1]).mT, ids[:, 1:]).item()
     return result | {"held_out": held_out, "weights": {name: weight.detach() for name, weight in weights.items()}}

@@ -92,6 +92,7 @@ def step(
         print_json({"version": version.number} | trace.model_dump(mode="json"))
         return
     loss = "" if trace.loss is None else f": loss {trace.loss:.3f}" + ", a spike" * trace.spike
+    loss += ", skipped" * trace.skipped
     print(f"Step {number:,} of version {version.number}{loss}. It read {len(trace.documents):,} documents.")
     rows = (
         (
@@ -176,12 +177,14 @@ def _model_facts(trace: "ModelTrace", defaults: dict[str, Any]) -> list[tuple[st
     return [
         ("version", f"{trace.version} {', '.join(trace.aliases)}"),
         ("ancestors", ", ".join(map(str, trace.ancestors)) or "none"),
+        ("branched", f"after step {trace.parent_step:,} of version {trace.ancestors[0]}" if trace.parent_step else ""),
         ("erasures", " ".join(trace.erasures)),
         ("made by", f"run {trace.run_id}, lakemill {trace.lakemill_version}"),
         ("data", snapshots if trace.snapshot_id else ""),
         *((f"offsets of {name}", json.dumps(offsets)) for name, offsets in trace.kafka_offsets.items()),
         ("training", f"{trace.steps:,} steps, {trace.tokens:,} tokens"),
         ("loss spikes", _ranges(trace.spikes)),
+        ("skipped steps", _ranges(trace.skipped_steps)),
         ("config", " ".join(chosen) or "the defaults"),
     ]
 

@@ -90,6 +90,7 @@ def _facts(result: "RunResult") -> dict[str, str]:
         facts["recovery"] = recovery
     if "loss" in (train := outputs["train"]):
         facts["loss"] = f"{train['loss']:.3f} after {train['steps']:,} steps"
+        facts |= {"start": train["start"]} if train.get("start") else {}
     elif train:
         facts["not trained"] = train["reason"]
     if "loss" in (evaluate := outputs["evaluate"]):

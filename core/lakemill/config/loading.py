@@ -16,6 +16,7 @@ from lakemill.errors import UsageError
 
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 Overrides = Mapping[str, Any] | Iterable[str]  # dotted keys with their values, or `dotted.key=YAML` strings
+_IN_PLACE_OF = {"train.steps": "epochs", "train.epochs": "steps"}  # an override of one length replaces the other
 
 
 def validate(values: dict[str, Any], origin: str, folder: Path | str, stages: Sequence[str]) -> Config:
@@ -36,6 +37,8 @@ def parse(text: bytes, origin: str, overrides: Overrides = ()) -> dict[str, Any]
         )
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
         _assign(values, key, plain_copy(value, f"--set {key[:100]}"))
+        if key in _IN_PLACE_OF and value is not None:
+            values["train"].pop(_IN_PLACE_OF[key], None)
     return plain_copy(values, f"{origin}, with its overrides")
 
 

@@ -56,6 +56,9 @@ class Retrain(Section):
     """When Airflow's ingest DAG runs: a cron expression in UTC. `null` turns it off."""
     mode: Literal["scratch", "continue"] = "scratch"
     """Start from fresh weights or `model.from` (`scratch`), or from the champion (`continue`)."""
+    from_before_decay: bool = True
+    """With `train.decay: wsd`, continue from the champion's [checkpoint before its decay](recipes.md#week-after-week),
+    optimizer and all. Otherwise, from its final weights with a new optimizer."""
     replay: Annotated[Share, Field(lt=1)] = 0.3
     """The share of a continued run's samples that comes from documents in the champion's dataset."""
     min_new_documents: Whole = 1

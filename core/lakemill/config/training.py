@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from lakemill.config.section import Count, HubIdOrPath, Positive, Section, Share, Whole
 
@@ -21,12 +21,14 @@ _MECHANICS = {
     "compile",
     "cuda_graphs",
     "launcher",
+    "max_skipped_steps",
 }
 
 
 class Model(Section):
-    family: Literal["llama", "gpt2"] = "llama"
-    """`llama`: RMSNorm, RoPE, SwiGLU, no biases. `gpt2`: LayerNorm, learned positions, GELU, biases."""
+    family: Literal["llama", "gpt2", "qwen3"] = "llama"
+    """`llama`: RMSNorm, RoPE, SwiGLU, no biases. `qwen3` adds a norm on each head's queries and keys. `gpt2`:
+    LayerNorm, learned positions, GELU, biases. `from` takes [more families](training.md#families)."""
     layers: Count = 4
     """The number of transformer blocks."""
     hidden: Count = 128
@@ -34,12 +36,12 @@ class Model(Section):
     heads: Count = 4
     """The number of attention heads."""
     kv_heads: Count | None = None
-    """The number of key-value heads, for grouped-query attention (Llama only). By default `heads`."""
+    """The number of key-value heads, for grouped-query attention (not GPT-2). By default `heads`."""
     ffn_hidden: Count | None = None
-    """The width of the feed-forward layers. By default 4 × `hidden` for GPT-2, and for Llama 8/3 × `hidden`, rounded up
+    """The width of the feed-forward layers. By default 4 × `hidden` for GPT-2, and otherwise 8/3 × `hidden`, rounded up
     to a multiple of 32 and of `heads`."""
     rope_base: Positive | None = None
-    """The base of RoPE (Llama only). By default 10000."""
+    """The base of RoPE (not GPT-2). By default 10000."""
     tie_embeddings: bool = True
     """The output layer shares the embedding's weights."""
     from_: HubIdOrPath | None = Field(None, alias="from")
@@ -59,26 +61,53 @@ class Model(Section):
 class Train(Section):
     steps: Count = 200
     """The number of optimizer steps."""
+    epochs: Positive | None = None
+    """In place of `steps`: take as many as read the training tokens this many times. A run that continues from the
+    champion counts only the new ones, and replays on top."""
     seq_len: Count = 128
     """The tokens in a sequence, and the context length of a new model."""
     global_batch: Count = 16
     """The sequences in a step, over all ranks."""
     micro_batch: Count = 4
     """The sequences that a rank computes at once. Gradients accumulate over the rest."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """[`muon`](recipes.md#muon) updates the blocks' matrices, and leaves all else to AdamW."""
     lr: Positive = 3e-3
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
+    embedding_lr_ratio: Positive = 1.0
+    """The learning rate of the embedding and of learned positions, as a multiple of `lr`."""
+    output_lr_ratio: Positive = 1.0
+    """The learning rate of an output layer that is not tied, as a multiple of `lr`."""
     warmup_steps: Whole | None = None
     """The length of the linear warm-up. By default a tenth of `steps`, and 2,000 at most."""
-    decay: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the learning rate falls after the warm-up."""
+    decay: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """How the learning rate falls after the warm-up. `wsd` holds it, then lowers it linearly, and keeps the checkpoint
+    from before that, so that [training can go on](recipes.md#training-that-goes-on)."""
+    decay_share: Annotated[Share, Field(gt=0)] = 0.3
+    """The share of the steps, at the end, over which `wsd` decays."""
     min_lr_ratio: Share = 0.1
     """The last step's learning rate, as a share of `lr`."""
     betas: tuple[_BelowOne, _BelowOne] = (0.9, 0.95)
     """AdamW's betas. Its epsilon is 1e-8."""
+    muon_momentum: _BelowOne = 0.95
+    """Muon's Nesterov momentum."""
     weight_decay: Share = 0.1
-    """AdamW's weight decay, for matrices and embeddings, and not for norms or biases."""
+    """The weight decay, for matrices and embeddings, and not for norms or biases."""
     grad_clip: Positive | None = 1.0
     """The largest norm of the whole gradient. `null` turns clipping off."""
+    skip_grad_ratio: Annotated[Positive, Field(gt=1)] | None = None
+    """[Skip a step](recipes.md#bad-steps) whose gradient norm is this many times the recent median. A step that is not
+    finite is always skipped."""
+    max_skipped_steps: Whole = 5
+    """With more skipped steps than this among the last 100, the run stops as diverged."""
+    from_step: Count | None = None
+    """[Go on from this checkpoint](recipes.md#after-a-divergence) of the last run that differs only in its rates or its
+    length. It is meant for `--set`."""
+    z_loss: Share = 0.0
+    """The weight of a penalty that keeps the logits from drifting: the square of their log-sum-exp. The reported loss
+    leaves it out."""
+    init: Literal["gpt2", "fan_in"] = "gpt2"
+    """[How a new model's weights are drawn](recipes.md#initial-weights)."""
     seed: Whole = 0
     """Seeds the initial weights, the sample order and dropout."""
     dropout: _BelowOne = 0.0
@@ -106,6 +135,16 @@ class Train(Section):
     """Replay each micro-batch as a [CUDA graph](training.md#cuda-graphs)."""
     launcher: Literal["local", "kubernetes", "batch"] = "local"
     """[Where the ranks run](kubernetes.md#launchers)."""
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.epochs and "steps" in self.model_fields_set:
+            raise ValueError("has both steps and epochs, which each give the run's length. Remove one of them")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_steps(self, dump: SerializerFunctionWrapHandler) -> Any:
+        return {key: value for key, value in dump(self).items() if key != "steps" or not self.epochs}
 
     def recipe(self) -> dict[str, Any]:
         """The settings that change the trained model, without those that change only how it is computed."""

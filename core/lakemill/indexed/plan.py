@@ -6,6 +6,8 @@ from lakemill.indexed.order import Mixture
 from lakemill.storage.artifacts import Record
 from lakemill.storage.hashing import digest
 
+REPLAY = " (replay)"  # ends the name of a stream of documents that the parent model has had
+
 
 class Part(Record):
     """A shard, or some of its documents."""
@@ -28,6 +30,10 @@ class Stream(Record):
     @property
     def tokens(self) -> int:
         return sum(part.tokens for part in self.parts)
+
+    @property
+    def is_replay(self) -> bool:
+        return self.name == self.source + REPLAY
 
 
 class DataPlan(Record):

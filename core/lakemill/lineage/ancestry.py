@@ -40,6 +40,7 @@ class ModelTrace(Record):
     run_id: str
     lakemill_version: str
     ancestors: list[int]  # nearest first
+    parent_step: int | None = None  # it inherits the parent's steps up to this one; None for all of them
     erasures: list[str]
     table: str
     snapshot_id: int | None
@@ -49,6 +50,7 @@ class ModelTrace(Record):
     steps: int
     tokens: int
     spikes: list[int]
+    skipped_steps: list[int] = []
     config: dict[str, Any]
     changes: Changes | None
     metadata: dict[str, list[ValueUse]] = {}  # by field
@@ -67,6 +69,7 @@ def trace_model(registry: Registry, ref: str, by: Sequence[str] = (), find: Valu
         run_id=record.run_id,
         lakemill_version=record.lakemill_version,
         ancestors=[number for number, _ in ancestors],
+        parent_step=record.trained.parent_step,
         erasures=version.erasures,
         table=curated.table,
         snapshot_id=curated.snapshot_id,
@@ -76,6 +79,7 @@ def trace_model(registry: Registry, ref: str, by: Sequence[str] = (), find: Valu
         steps=record.trained.steps,
         tokens=record.trained.tokens,
         spikes=sorted(record.trained.spikes),
+        skipped_steps=record.trained.skipped_steps,
         config=record.recipe,
         changes=_changes(registry.home, *compared[0], record) if compared else None,
         metadata=_by_metadata(registry.home, record, ancestors, by, find) if find else {},

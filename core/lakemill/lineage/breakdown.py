@@ -73,9 +73,10 @@ def break_down(
     """Break a model's tokens down by the fields in `by`, or else by each kept field that has few values."""
     fields, most, sidecars = list(by) or kept_fields(home), None if by else FEW_VALUES, Sidecars(home)
     own = _counted(home, record, fields, most, find, sidecars)
-    earlier = {}
+    earlier, child = {}, record
     for number, ancestor in ancestors:
-        earlier[number] = _counted(home, ancestor, list(own), most, find, sidecars)
+        earlier[number] = _counted(home, ancestor, list(own), most, find, sidecars, child.trained.parent_step)
+        child = ancestor
         own = {field: own[field] for field in earlier[number]}
     found = {field: _uses(own[field], {n: theirs[field] for n, theirs in earlier.items()}) for field in own}
     for field in by:
@@ -95,12 +96,18 @@ class _Counts:
 
 
 def _counted(
-    home: Home, record: ModelRecord, fields: list[str], most: int | None, find: ValueFinder, sidecars: Sidecars
+    home: Home,
+    record: ModelRecord,
+    fields: list[str],
+    most: int | None,
+    find: ValueFinder,
+    sidecars: Sidecars,
+    until: int | None = None,
 ) -> dict[str, _Counts]:
     shards = [shard for shard in record.tokenized.shards if shard.split == "train"]
     found = find(home, record.curated.snapshot_id, shards, fields, most) if fields else {}
     result = {field: _Counts(Counter(), Counter(), Counter()) for field in found}
-    for prefix, numbers, lengths, consumed in Replay(home, record, sidecars).consumption() if found else ():
+    for prefix, numbers, lengths, consumed in Replay(home, record, sidecars, until).consumption() if found else ():
         for field, values in found.items():
             # The documents of an `indexed` source have no metadata.
             codes = values.codes[prefix][numbers] if prefix in values.codes else np.full(len(numbers), NOT_KEPT)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lakemill.storage import Location
+from lakemill.storage.problems import copy_file
 from lakemill.storage.records import DamagedFile
 
 _NAME = re.compile(r"(\d+)-(\d+)\.npy")
@@ -25,6 +26,13 @@ class SampleLosses:
         for _, last, file in self._segments():
             if last > step:
                 file.delete()
+
+    def copy_to(self, folder: Location, *, until: int) -> None:
+        """Replace the losses in `folder` with these, up to the step of a checkpoint, where a file always ends."""
+        SampleLosses(folder).forget_after(0)
+        for _, last, file in self._segments():
+            if last <= until:
+                copy_file(file, folder / file.name)
 
     def of(self, step: int) -> np.ndarray | None:
         for first, last, file in self._segments():

@@ -33,10 +33,16 @@ class Reading:
 
 
 class Replay:
-    def __init__(self, home: Home, record: ModelRecord, sidecars: Sidecars | None = None) -> None:
+    """With `until`, the model as it was after that step: all that a branch from there inherits."""
+
+    def __init__(
+        self, home: Home, record: ModelRecord, sidecars: Sidecars | None = None, until: int | None = None
+    ) -> None:
         self._home, self._sidecars = home, sidecars or Sidecars(home)
         self._own = {shard.prefix: shard.documents for shard in record.tokenized.shards}
         self.plan = read_record(home.locate(record.trained.data_plan), DataPlan)
+        if until:
+            self.plan = self.plan.model_copy(update={"steps": until})
 
     def readings(self, step: int) -> Iterator[Reading]:
         streams = self.plan.streams
@@ -56,6 +62,15 @@ class Replay:
 
         A sample's first token is not counted, since it is only an input: the counts add up to the model's tokens.
         """
+        return (each[1:] for each in self._consumption(inputs=False))
+
+    def unread(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield shards' prefixes, and the numbers of the documents in them that were new to the model and not read."""
+        for stream, prefix, numbers, _, consumed in self._consumption(inputs=True):
+            if not stream.is_replay:
+                yield prefix, numbers[consumed == 0]
+
+    def _consumption(self, *, inputs: bool) -> Iterator[tuple[Stream, str, np.ndarray, np.ndarray, np.ndarray]]:
         plan, opened = self.plan, [self._open(stream) for stream in self.plan.streams]
         order = SampleOrder([documents for documents, _, _ in opened], plan.seq_len, plan.seed)
         consumed = [np.zeros(len(numbers), np.int64) for _, _, numbers in opened]
@@ -63,11 +78,11 @@ class Replay:
         for start in samples[::_SAMPLES_AT_ONCE]:
             for spans in order.span_columns(samples[start : start + _SAMPLES_AT_ONCE]):
                 opens_sample = ((spans.tokens.cumsum() - spans.tokens) % (plan.seq_len + 1) == 0) & (spans.tokens > 0)
-                np.add.at(consumed[spans.stream], spans.documents, spans.tokens - opens_sample)
+                np.add.at(consumed[spans.stream], spans.documents, spans.tokens - (opens_sample & (not inputs)))
         for stream, (documents, parts, numbers), counts in zip(plan.streams, opened, consumed, strict=True):
             for index, part in enumerate(stream.parts):
                 own = slice(*np.searchsorted(parts, [index, index + 1]))
-                yield part.prefix, numbers[own], documents.lengths[own], counts[own]
+                yield stream, part.prefix, numbers[own], documents.lengths[own], counts[own]
 
     def steps(self, doc_ids: Collection[str]) -> list[int]:
         """List the steps that read a token of any of these documents."""

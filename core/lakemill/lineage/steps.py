@@ -1,5 +1,6 @@
 """`trace step`: the documents of one step, with the worst first."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -17,7 +18,7 @@ class TokenSpan(Record):
     position: int  # within the sample
     start: int  # within the document
     tokens: int
-    loss: float | None  # the whole sample's, in nats a token
+    loss: float | None  # the whole sample's, in nats a token; None if it is unknown, or was not finite
 
 
 class StepDocument(Record):
@@ -36,6 +37,7 @@ class StepTrace(Record):
     step: int
     loss: float | None
     spike: bool
+    skipped: bool = False  # it read these documents, and changed nothing
     documents: list[StepDocument]
 
 
@@ -58,7 +60,7 @@ def trace_steps(home: Home, record: ModelRecord, steps: list[int], name_document
 def _trace(home: Home, record: ModelRecord, replay: Replay, step: int) -> StepTrace:
     folder = record.trained.sample_losses
     stored = SampleLosses(home.locate(folder)).of(step) if folder else None
-    losses = [None] * replay.plan.global_batch if stored is None else stored.tolist()
+    losses = [None] * replay.plan.global_batch if stored is None else list(map(_finite, stored.tolist()))
     by_document: dict[str, list[Reading]] = defaultdict(list)
     for reading in replay.readings(step):
         by_document[reading.place].append(reading)
@@ -72,10 +74,15 @@ def _trace(home: Home, record: ModelRecord, replay: Replay, step: int) -> StepTr
             StepDocument(doc_id=doc_id, origin=origin, source=source, tokens=tokens, loss=spans[0].loss, spans=spans)
         )
     documents.sort(key=lambda document: _severity(document.spans[0]), reverse=True)
-    loss = None if stored is None else float(stored.mean(dtype=float))
-    return StepTrace(step=step, loss=loss, spike=step in record.trained.spikes, documents=documents)
+    loss = None if stored is None else _finite(float(stored.mean(dtype=float)))
+    spike, skipped = step in record.trained.spikes, step in record.trained.skipped_steps
+    return StepTrace(step=step, loss=loss, spike=spike, skipped=skipped, documents=documents)
+
+
+def _finite(loss: float) -> float | None:
+    return loss if math.isfinite(loss) else None
 
 
 def _severity(span: TokenSpan) -> tuple[float, int]:
     """Rank a span by its sample's loss, and among the spans of one sample by how much of it they fill."""
-    return span.loss or 0.0, span.tokens
+    return math.inf if span.loss is None else span.loss, span.tokens

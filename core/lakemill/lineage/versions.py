@@ -58,10 +58,10 @@ class Versions:
         """
 
         @cache
-        def reading(model_id: str | None) -> tuple[bool, list[int], str | None]:
+        def reading(model_id: str | None, until: int | None = None) -> tuple[bool, list[int], str | None]:
             """Return whether one model itself consumed a document, at which steps, and why that is unknown."""
             try:
-                replay = Replay(self._home, self._record(model_id), self._sidecars)
+                replay = Replay(self._home, self._record(model_id), self._sidecars, until)
                 steps = replay.steps(doc_ids) if with_steps else []
                 return bool(steps) if with_steps else replay.consumed_any(doc_ids), steps, None
             except LakemillError as error:
@@ -71,8 +71,8 @@ class Versions:
         for version in self._all if doc_ids else ():
             consumed, steps, problem = reading(version.model_id)
             inherited = []
-            for number, model_id in self._parents(version.model_id):
-                theirs, _, their_problem = reading(model_id)
+            for number, model_id, until in self._parents(version.model_id):
+                theirs, _, their_problem = reading(model_id, until)
                 inherited += [number] * theirs
                 if their_problem and not problem:
                     problem = f"It descends from version {number}, which cannot be checked. {their_problem}"
@@ -87,17 +87,18 @@ class Versions:
 
         One whose record cannot be read comes with None, and is the last.
         """
-        for number, model_id in self._parents(record.model_id):
+        for number, model_id, _ in self._parents(record.model_id):
             try:
                 yield number, self._record(model_id)
             except DamagedFile:
                 yield number, None
 
-    def _parents(self, model_id: str | None) -> Iterator[tuple[int, str | None]]:
+    def _parents(self, model_id: str | None) -> Iterator[tuple[int, str | None, int | None]]:
+        """Yield each ancestor's version and id, and the step at which the line left it, if that was not its last."""
         with suppress(DamagedFile):
             while (record := self._record(model_id)).parent_version:
                 model_id = record.parent_model_id
-                yield record.parent_version, model_id
+                yield record.parent_version, model_id, record.trained.parent_step
 
 
 def _required_record(registry: Registry, model_id: str | None) -> ModelRecord:

@@ -39,6 +39,9 @@ class Prepare(Stage[None]):
 
         needed = any(stage.needs_champion for stage in stages.values())
         prepared = _pin_champion(home, context) if needed else Prepared()
+        if prepared.no_branch:
+            log.warning("%s", prepared.no_branch)
+            warnings.append(prepared.no_branch)
         champion, relation = prepared.champion, "continuing from" if prepared.continues else "the champion is"
         start = prepared.recovery or (f"{relation} version {champion.version}" if champion else "")
         unsound = "the home needs repair: see `lakemill verify`" if problems else ""

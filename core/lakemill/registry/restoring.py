@@ -60,11 +60,14 @@ def restoring_versions(repairs: Repairs, records: list[ModelRecord]) -> Iterator
 
 
 def inherit_erasures(registry: Registry) -> None:
-    """Mark the versions that were trained onward from a marked one."""
+    """Mark the versions that were trained onward from the final weights of a marked one.
+
+    A branch is only ever made from an unmarked version, so the erasures' own records say whether it is affected.
+    """
     marks: dict[int | None, list[str]] = {}
     for version in reversed(registry.versions()):
         record = whole_model_record(registry.home, version.model_id)
-        inherited = marks.get(record.parent_version, []) if record else []
+        inherited = marks.get(record.parent_version, []) if record and not record.trained.parent_step else []
         marks[version.number] = list(dict.fromkeys([*inherited, *version.erasures]))
         if marks[version.number] != version.erasures:
             registry.annotate(version.number, {ERASED_TAG: " ".join(marks[version.number][-100:])})

@@ -44,7 +44,8 @@ def choose_start(registry: Registry, scratch: Location) -> Prepared:
     champion = _describe(version, record)
     if not continues_from(champion, home.config):
         return Prepared(champion=champion)
-    return Prepared(champion=_with_weights(registry, version, champion, scratch), continues=True)
+    champion, no_branch = _with_branch(home, _with_weights(registry, version, champion, scratch), record)
+    return Prepared(champion=champion, continues=True, no_branch=no_branch)
 
 
 def continues_from(champion: Champion, config: Config) -> bool:
@@ -73,7 +74,8 @@ def _recover(registry: Registry, erased: Version, champion: Champion | None, scr
             log.warning("Version %d is clean, but cannot be continued. %s", version.number, error)
             continue
         recovery = f"{problem} continues from its newest usable clean ancestor, version {version.number}."
-        return Prepared(champion=champion, ancestor=ancestor, recovery=recovery)
+        ancestor, no_branch = _with_branch(home, ancestor, record)
+        return Prepared(champion=champion, ancestor=ancestor, recovery=recovery, no_branch=no_branch)
     start = home.config.model.from_ or "scratch"
     return Prepared(champion=champion, recovery=f"{problem} trains from {start}: it has no usable clean ancestor.")
 
@@ -126,6 +128,29 @@ def _with_weights(registry: Registry, version: Version, parent: Champion, scratc
     with (scratch / "champion").writing() as folder:
         registry.export(version, folder)
     return parent.model_copy(update={"export": (scratch / "champion").uri})
+
+
+def _with_branch(home: Home, parent: Champion, record: ModelRecord) -> tuple[Champion, str | None]:
+    """Go on from before a parent's decay if the config asks for that, or else say what is in the way."""
+    train, checkpoint = home.config.train, record.trained.before_decay
+    if train.decay != "wsd" or not home.config.retrain.from_before_decay:
+        return parent, None
+    if checkpoint is None:
+        obstacle = "it kept no checkpoint from before a decay"
+    elif (theirs := parent.recipe["train"].get("optimizer", "adamw")) != train.optimizer:
+        obstacle = f"its checkpoint holds the state of {theirs}, and train.optimizer is {train.optimizer}"
+    elif parent.erasures:
+        obstacle = "it is marked erased, which holds for the whole of it"
+    elif not home.locate(checkpoint.uri).exists():
+        obstacle = f"its checkpoint of step {checkpoint.step:,} is gone"
+    elif not home.locate(record.trained.data_plan).exists():
+        obstacle = "its data plan is gone"
+    else:
+        return parent.model_copy(update={"branch": checkpoint}), None
+    return (
+        parent,
+        f"The run continues from the final weights of version {parent.version}, with a new optimizer: {obstacle}.",
+    )
 
 
 def _changed_shape(parent: Champion, config: Config) -> str:

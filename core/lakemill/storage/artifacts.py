@@ -110,6 +110,7 @@ class Trained(Artifact):
         "sample_losses",
         "spikes",
         "digests",
+        "before_decay",
     )
 
     steps: int
@@ -127,6 +128,11 @@ class Trained(Artifact):
     sample_losses: str | None = None  # a folder, as `lineage.losses` describes it
     spikes: dict[int, float] = {}  # step to the rise of its loss
     digests: dict[str, str] = {}  # of each file in `export`, by name
+    before_decay: Checkpoint | None = None  # the one of `checkpoints` that training can go on from
+    parent_step: int | None = None  # of the parent's checkpoint that it began with; None for the parent's last
+    skipped_steps: list[int] = []  # they read their batch, and changed nothing
+    start: str | None = None  # in words, if it went on from the checkpoint of another run
+    warnings: list[str] = []
 
     def in_use(self) -> InUse:
         files = [self.export, self.metrics, self.data_plan, self.sample_losses, *self.held_out_files]
@@ -186,9 +192,14 @@ class Champion(Record):
     data: Tokenized
     fixed_inputs: dict[str, Any] = {}  # what shaped it beside its config and documents, such as its tokenizer
     erasures: str = ""  # its `erased` tag: it has read documents that were erased since
+    branch: Checkpoint | None = None  # set if the run goes on from this, and not from the export
 
     def in_use(self) -> InUse:
-        return InUse.of([self.export]) | self.data.in_use() | pretrained_in_use(self.recipe)
+        return (
+            InUse.of([self.export, self.branch.uri if self.branch else None])
+            | self.data.in_use()
+            | pretrained_in_use(self.recipe)
+        )
 
 
 class Prepared(Artifact):
@@ -200,6 +211,7 @@ class Prepared(Artifact):
     continues: bool = False  # the run trains onward from the champion
     ancestor: Champion | None = None  # a clean one, which the run continues from in place of an erased champion
     recovery: str | None = None  # in words, how the run leaves an erased champion behind
+    no_branch: str | None = None  # in words, why the run cannot go on from before its parent's decay
 
     @property
     def parent(self) -> Champion | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import GPT2LMHeadModel, LlamaForCausalLM
+from transformers import GPT2LMHeadModel, LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM
 
 from lakemill.config.evaluation import Precision
 from lakemill.errors import UsageError
@@ -13,7 +13,13 @@ from lakemill.weight_sync import codec
 from lakemill_serving.devices import dtype_for
 from lakemill_serving.server.served import PREVIEW, ServedModel, loading_lock
 
-_FAMILIES: dict[str, Any] = {"gpt2": GPT2LMHeadModel, "llama": LlamaForCausalLM}
+_FAMILIES: dict[str, Any] = {
+    "gpt2": GPT2LMHeadModel,
+    "llama": LlamaForCausalLM,
+    "mistral": MistralForCausalLM,
+    "qwen2": Qwen2ForCausalLM,
+    "qwen3": Qwen3ForCausalLM,
+}
 # These would have `transformers` fetch or run code.
 _IGNORED = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation")
 

@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this makes every rank save each batch that it is given, and die at a chosen step."""
+"""On PYTHONPATH, this makes every rank save each batch that it is given, and die or meet NaNs at a chosen step."""
 
 import os
 
@@ -7,7 +7,7 @@ if "RANK" in os.environ and "RECORD_BATCHES" in os.environ:
 
     from lakemill_training.engine.trainer import Trainer
 
-    real_step = Trainer.step
+    real_step, real_backward = Trainer.step, Trainer.backward
 
     def step(self, number, tokens, *more, **options):
         if os.environ.get("DIE_AT_STEP") == str(number):
@@ -15,4 +15,10 @@ if "RANK" in os.environ and "RECORD_BATCHES" in os.environ:
         np.save(f"{os.environ['RECORD_BATCHES']}/{number}-{self.samples(number)[0]}-{os.environ['RANK']}.npy", tokens)
         return real_step(self, number, tokens, *more, **options)
 
-    Trainer.step = step
+    def backward(self, number, tokens):
+        losses, gradients = real_backward(self, number, tokens)
+        if str(number) in os.environ.get("NAN_AT_STEPS", "").split():
+            return losses * np.nan, [each.mul_(np.nan) for each in gradients]
+        return losses, gradients
+
+    Trainer.step, Trainer.backward = step, backward

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors import safe_open
+from tokenizers import Tokenizer
 
 from lakemill.config.training import Model
 from lakemill.errors import UsageError
@@ -39,6 +40,11 @@ MODELS = {
     "linear rope": dense.tiny("llama", hidden=32, rope_scaling={"rope_type": "linear", "factor": 4.0}),
     "gpt2": dense.tiny("gpt2", hidden=32),
     "gpt2 untied": dense.tiny("gpt2", hidden=32, tied=False),
+    "qwen3": dense.tiny("qwen3", hidden=24, rope_base=1e6),
+    "qwen3 untied": dense.tiny("qwen3", hidden=32, tied=False),
+    "qwen2": dense.tiny("qwen2", hidden=32),
+    "mistral": dense.tiny("mistral", hidden=32, tied=False),
+    "mistral with a window": dense.tiny("mistral", hidden=32, window=17),
 }
 
 
@@ -110,12 +116,40 @@ def test_a_large_model_is_exported_in_several_files(tmp_path, monkeypatch):
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"hidden_size": "wide"}, "sizes that are not"),
         ("llama", {"num_attention_heads": 0}, "sizes that are not"),
+        ("qwen3", {"attention_bias": True}, "attention_bias = True"),
+        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, 'rope_type "yarn"'),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, '"sliding_attention" in layer_types'),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window = True"),
+        ("mistral", {"hidden_act": "relu"}, "hidden_act = 'relu'"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )
 def test_an_unsupported_architecture_or_option_is_refused_by_name(name, change, message):
     with pytest.raises(UsageError, match=message):
         from_config(to_config(MODELS[name]) | change, "some/model")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen2", "mistral"])
+def test_a_key_that_a_config_leaves_out_has_the_default_of_transformers(family):
+    sizes = {"vocab_size": 99, "hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 64}
+    sizes["intermediate_size"] = 32
+    ours, theirs = from_config(sizes | {"model_type": family}, ""), transformers.AutoConfig.for_model(family, **sizes)
+    assert (ours.kv_heads, ours.positions) == (theirs.num_key_value_heads, theirs.max_position_embeddings)
+    assert (ours.head_dim, ours.window) == (getattr(theirs, "head_dim", 4), theirs.sliding_window)
+    assert (ours.norm_eps, ours.tied) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
+
+
+def test_a_sequence_that_a_sliding_window_would_cut_is_refused_by_name(tmp_path):
+    exported(tmp_path, MODELS["mistral with a window"])
+    with pytest.raises(UsageError, match=r"sliding_window = 17.*Use 17 or less"):
+        training_stage.context(tmp_path, model={"from": "./model"}, train={"seq_len": 32})
+
+
+@pytest.mark.parametrize("family", get_args(Model.model_fields["family"].annotation))
+def test_transformers_reads_the_exported_tokenizer_as_it_is_whatever_the_family(tmp_path, family):
+    folder, text = exported(tmp_path, MODELS[family]), "It's 2024, cafe\u0301!\n\n  x"
+    ours = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids == ours.encode(text).ids
 
 
 def widen(folder):
@@ -154,5 +188,5 @@ def test_a_folder_is_known_by_its_content_and_not_by_its_path(tmp_path):
 
 
 def test_every_family_that_a_config_can_name_has_its_file():
-    for record in (Model, Architecture):
-        assert set(get_args(record.model_fields["family"].annotation)) == set(FAMILIES)
+    new, known = (set(get_args(kind.model_fields["family"].annotation)) for kind in (Model, Architecture))
+    assert new <= known == set(FAMILIES)

@@ -6,6 +6,7 @@ from lakemill_training.parallel.boxes import Box
 MANIFEST = "manifest.json"
 METRICS = "metrics.jsonl"
 LATEST = "latest.json"
+DIVERGED = "diverged.json"
 
 
 class StoredFile(Record):
@@ -18,3 +19,5 @@ class CheckpointManifest(Record):
     step: int
     data_id: str  # DataPlan.content_id
     files: list[StoredFile]
+    optimizer: str = "adamw"  # as in `train.optimizer`
+    updates: int | None = None  # that the optimizer has made; None for one at each step

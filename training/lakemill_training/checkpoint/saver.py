@@ -19,22 +19,39 @@ from lakemill_training.parallel.mesh import Group
 
 
 class Saver:
-    """Saves every rank's state. Rank 0 calls `published` with each checkpoint's step and URI, from another thread."""
+    """Saves every rank's state. Rank 0 calls `published` with each checkpoint's step and URI, from another thread.
 
-    def __init__(self, store: CheckpointStore, world: Group, keep: int, published: Callable[[int, str], None]) -> None:
+    The newest `keep` checkpoints stay, and that of the step `spared`.
+    """
+
+    def __init__(
+        self,
+        store: CheckpointStore,
+        world: Group,
+        keep: int,
+        published: Callable[[int, str], None],
+        *,
+        optimizer: str = "adamw",
+        spared: int | None = None,
+    ) -> None:
+        self._optimizer, self._spared = optimizer, spared
         self._store, self._world, self._keep, self._published = store, world, keep, published
         # The thread has a group of its own, so that its collective cannot cross those of the step.
         self._group = dist.new_group(backend="gloo") if world.size > 1 else None
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
 
-    def save(self, step: int, state: Iterable[tuple[str, Box, Tensor]], metrics: list[str]) -> None:
+    def save(
+        self, step: int, state: Iterable[tuple[str, Box, Tensor]], metrics: list[str], updates: int | None = None
+    ) -> None:
         """Copy this rank's state, and start writing it in the background. Every rank calls this."""
         self.wait()
         arrays, boxes = {}, {}
         for name, box, tensor in state:
             arrays[name], boxes[name] = tensor.to("cpu", copy=True).numpy(), box
-        self._pending = self._thread.submit(copy_context().run, self._write, step, arrays, boxes, list(metrics))
+        self._pending = self._thread.submit(
+            copy_context().run, self._write, step, arrays, boxes, list(metrics), updates
+        )
 
     def check(self) -> None:
         """Raise the error of a save that has failed."""
@@ -46,7 +63,9 @@ class Saver:
             self._pending.result()
             self._pending = None
 
-    def _write(self, step: int, arrays: dict[str, np.ndarray], boxes: dict[str, Box], metrics: list[str]) -> None:
+    def _write(
+        self, step: int, arrays: dict[str, np.ndarray], boxes: dict[str, Box], metrics: list[str], updates: int | None
+    ) -> None:
         folder, files = self._store.folder(step), []
         with writing_to(folder, "the checkpoint"):
             with folder.writing() as local:
@@ -69,6 +88,6 @@ class Saver:
             if self._group:
                 dist.all_gather_object(everyone, files, self._group)
             if self._world.rank == 0:
-                self._store.publish(step, [file for theirs in everyone for file in theirs])
+                self._store.publish(step, [file for theirs in everyone for file in theirs], self._optimizer, updates)
                 self._published(step, folder.uri)
-                self._store.prune(step, self._keep)
+                self._store.prune(step, self._keep, self._spared)

@@ -1,9 +1,10 @@
 """Checkpoints in storage.
 
-step-00000050/rank-00000.safetensors   each rank's boxes of the weights and of Adam's moments
+step-00000050/rank-00000.safetensors   each rank's boxes of the weights and of the optimizer's moments
               metrics.jsonl            every step so far
               manifest.json            each file's checksum and boxes; written last, which publishes the rest
 latest.json                            the last step that was published
+diverged.json                          if the run diverged: the first step of the trouble
 """
 
 import logging
@@ -19,6 +20,7 @@ from lakemill.errors import LakemillError, UsageError
 from lakemill.storage import Location
 from lakemill.storage.artifacts import Checkpoint
 from lakemill.storage.hashing import digest, file_digest
+from lakemill.storage.problems import copy_file
 from lakemill_training.checkpoint.manifest import LATEST, MANIFEST, METRICS, CheckpointManifest, StoredFile
 from lakemill_training.parallel.boxes import Box
 
@@ -33,13 +35,39 @@ class SavedState:
     """One checkpoint. A file is verified before anything is read from it."""
 
     def __init__(self, folder: Location, manifest: CheckpointManifest) -> None:
-        self._folder, self._files = folder, {file.name: file for file in manifest.files}
+        self._folder, self.manifest = folder, manifest
+        self._files = {file.name: file for file in manifest.files}
         self._verified: dict[str, Path] = {}
         self._opened: dict[str, Any] = {}
         self._pieces: dict[str, list[tuple[str, Box]]] = defaultdict(list)
         for file in manifest.files:
             for name, box in file.boxes.items():
                 self._pieces[name].append((file.name, box))
+
+    @classmethod
+    def open(cls, folder: Location, step: int) -> "SavedState":
+        file = folder / MANIFEST
+        try:
+            stored = file.read_json()
+            manifest = CheckpointManifest.model_validate(stored)
+            whole = stored.pop("checksum") == digest(stored) and manifest.step == step
+        except FileNotFoundError:
+            raise DamagedCheckpoint(f"{file} is missing, so it was never finished") from None
+        except (ValueError, KeyError):
+            whole = False
+        if not whole:
+            raise DamagedCheckpoint(f"{file} does not match its checksum")
+        return cls(folder, manifest)
+
+    def updates_of(self, optimizer: str) -> int:
+        """How many updates lie behind the moments. They mean nothing to another optimizer, which is refused."""
+        manifest = self.manifest
+        if manifest.optimizer != optimizer:
+            raise UsageError(
+                f"The checkpoint {self._folder} holds the state of {manifest.optimizer}, and train.optimizer is "
+                f"{optimizer}. Set it to {manifest.optimizer}, or start again from step 0 with --force train."
+            )
+        return manifest.step if manifest.updates is None else manifest.updates
 
     def _path(self, name: str) -> Path:
         if name not in self._verified:
@@ -93,23 +121,13 @@ class CheckpointStore:
         return [Checkpoint(step=step, uri=self.folder(step).uri) for step in steps]
 
     def open(self, step: int) -> SavedState:
-        file = self.folder(step) / MANIFEST
-        try:
-            stored = file.read_json()
-            manifest = CheckpointManifest.model_validate(stored)
-            whole = stored.pop("checksum") == digest(stored) and manifest.step == step
-        except FileNotFoundError:
-            raise DamagedCheckpoint(f"{file} is missing, so it was never finished") from None
-        except (ValueError, KeyError):
-            whole = False
-        if not whole:
-            raise DamagedCheckpoint(f"{file} does not match its checksum")
-        if manifest.data_id != self._data_id:
+        saved = SavedState.open(self.folder(step), step)
+        if saved.manifest.data_id != self._data_id:
             raise UsageError(
                 f"The checkpoint {self.folder(step)} was trained on other data, or in another order, than this run "
                 "would read. Restore that data, or start again from step 0 with --force train."
             )
-        return SavedState(self.folder(step), manifest)
+        return saved
 
     def newest_verified(self) -> int | None:
         """Find the newest intact checkpoint's step, to resume from. None only if none was ever published."""
@@ -126,18 +144,28 @@ class CheckpointStore:
             )
         return None
 
-    def publish(self, step: int, files: list[StoredFile]) -> None:
-        stored = CheckpointManifest(step=step, data_id=self._data_id, files=files).model_dump(mode="json")
+    def adopt(self, other: "CheckpointStore", step: int) -> None:
+        """Copy a checkpoint of another run on the same data, so that this run resumes from it."""
+        manifest = other.open(step).manifest
+        for file in manifest.files:
+            copy_file(other.folder(step) / file.name, self.folder(step) / file.name)
+        self.publish(step, manifest.files, manifest.optimizer, manifest.updates)
+
+    def publish(self, step: int, files: list[StoredFile], optimizer: str = "adamw", updates: int | None = None) -> None:
+        manifest = CheckpointManifest(
+            step=step, data_id=self._data_id, files=files, optimizer=optimizer, updates=updates
+        )
+        stored = manifest.model_dump(mode="json")
         (self.folder(step) / MANIFEST).write_json(stored | {"checksum": digest(stored)})
         (self.root / LATEST).write_json({"step": step})
         names = {MANIFEST, *(file.name for file in files)}
         for name in {info.uri.rpartition("/")[2] for info in self.folder(step).walk()} - names:
             (self.folder(step) / name).delete()  # left by an attempt that was killed, or that had more ranks
 
-    def prune(self, step: int, keep: int) -> None:
-        """Keep the newest published checkpoints up to `step`, and remove all else before it."""
+    def prune(self, step: int, keep: int, spared: int | None = None) -> None:
+        """Keep the newest published checkpoints up to `step`, and that of `spared`. Remove all else before `step`."""
         kept = [checkpoint.step for checkpoint in self.published() if checkpoint.step <= step][-keep:]
         for old in self._steps():
-            if old < step and old not in kept:
+            if old < step and old not in (*kept, spared):
                 (self.folder(old) / MANIFEST).delete()
                 self.folder(old).delete()

@@ -1,11 +1,12 @@
 """From each source's documents to weighted streams, refusing a plan that cannot be carried out."""
 
 import logging
+import math
 from collections.abc import Mapping
 
 from lakemill.config.training import Train
 from lakemill.errors import UsageError
-from lakemill.indexed.plan import DataPlan, Part, Stream
+from lakemill.indexed.plan import REPLAY, DataPlan, Part, Stream
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +38,24 @@ def mix(new: Parts, old: Parts, weights: Weights, replay: float, train: Train, v
         replay = 1.0
     elif not any(_tokens(old).values()):
         replay = 0.0
-    streams = _streams(new, weights, 1 - replay, "") + _streams(old, weights, replay, " (replay)")
+    streams = _streams(new, weights, 1 - replay, "") + _streams(old, weights, replay, REPLAY)
     held_out = Stream(name="validation", source="", weight=1.0, parts=validation)
     return DataPlan(
         seed=train.seed,
         seq_len=train.seq_len,
         global_batch=train.global_batch,
-        steps=train.steps,
+        steps=_steps(train, new, old, replay),
         streams=[stream for stream in streams if stream.weight],
         validation=held_out if held_out.tokens > 1 else None,
     )
+
+
+def _steps(train: Train, new: Parts, old: Parts, replay: float) -> int:
+    """`train.epochs` counts the new tokens, with replay on top of them. If there are none, it counts the old ones."""
+    if not train.epochs:
+        return train.steps
+    tokens = sum(_tokens(new).values()) / (1 - replay) if replay < 1 else sum(_tokens(old).values())
+    return math.ceil(train.epochs * tokens / (train.global_batch * train.seq_len))
 
 
 def _check(parts: Parts, weights: Weights, seq_len: int) -> None:

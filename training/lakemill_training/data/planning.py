@@ -10,8 +10,10 @@ import numpy as np
 from lakemill.indexed import IndexedDataset
 from lakemill.indexed.doc_ids import ids_file, read_doc_ids
 from lakemill.indexed.plan import DataPlan, Part
+from lakemill.lineage.replay import Replay
 from lakemill.pipeline.stage import StageContext
-from lakemill.storage.artifacts import Shard, Tokenized
+from lakemill.registry.model_records import read_model_record
+from lakemill.storage.artifacts import Champion, Shard, Tokenized
 from lakemill_training.data import external
 from lakemill_training.data.content import open_verified
 from lakemill_training.data.inherited import hold_out_limits
@@ -76,10 +78,20 @@ def _doc_ids(context: StageContext, shard: Shard) -> np.ndarray:
 
 
 def _parent_documents(context: StageContext) -> np.ndarray | None:
-    """Return the sorted ids of the documents that the parent was given, if there are any."""
-    shards = context.parent.data.shards if context.parent else []
-    ids = [_doc_ids(context, shard) for shard in shards if shard.split == "train" and shard.documents]
-    return np.sort(np.concatenate(ids)) if ids else None
+    """Return the sorted ids of the documents that the parent has had, if there are any."""
+    if context.parent is None:
+        return None
+    unread = _unread_before_branch(context, context.parent)
+    shards = [shard for shard in context.parent.data.shards if shard.split == "train" and shard.documents]
+    ids = [np.delete(_doc_ids(context, shard), unread.get(shard.prefix, [])) for shard in shards]
+    return np.sort(np.concatenate(ids)) if any(map(len, ids)) else None
+
+
+def _unread_before_branch(context: StageContext, parent: Champion) -> dict[str, np.ndarray]:
+    """Find, by shard, the documents that the parent's checkpoint had yet to read. They are new to a branch from it."""
+    if parent.branch and (record := read_model_record(context.home, parent.model_id)):
+        return dict(Replay(context.home, record, until=parent.branch.step).unread())
+    return {}
 
 
 def _among(ids: np.ndarray, ordered: np.ndarray) -> np.ndarray:

@@ -75,10 +75,20 @@ def check_model(model: Architecture, train: Train, parallel: Parallel) -> None:
             f"parallel.pipeline is {parallel.pipeline}, but the model has {model.layers} layers. "
             f"Use {model.layers} or fewer."
         )
-    if model.family == "gpt2" and train.seq_len > model.positions:
+    if model.traits.learned_positions and train.seq_len > model.positions:
         raise UsageError(
             f"train.seq_len is {train.seq_len}, but the model has learned only {model.positions} positions. "
             f"Use {model.positions} or less."
         )
-    if model.family == "gpt2" and model.positions < tensor:
+    if model.window and train.seq_len > model.window:
+        raise UsageError(
+            f"train.seq_len is {train.seq_len}, but the model has sliding_window = {model.window}, and attention "
+            f"here sees the whole sequence. Use {model.window} or less."
+        )
+    if model.tied and train.output_lr_ratio != 1:
+        raise UsageError(
+            "train.output_lr_ratio is set, but the model's output layer is its embedding. Remove it, and use "
+            "train.embedding_lr_ratio. Or, for a new model, set model.tie_embeddings to false."
+        )
+    if model.traits.learned_positions and model.positions < tensor:
         raise UsageError(f"train.seq_len is {train.seq_len}, less than parallel.tensor. Use {tensor} or more.")

@@ -6,7 +6,7 @@ from lakemill.config.operations import S3
 from lakemill.config.training import Parallel, Train
 from lakemill.indexed.plan import DataPlan
 from lakemill.storage import Location, locate
-from lakemill.storage.artifacts import Record
+from lakemill.storage.artifacts import Checkpoint, Record
 from lakemill_training.models.architecture import Architecture
 from lakemill_training.models.huggingface.origin import Origin
 from lakemill_training.sync.plan import SyncPlan
@@ -22,6 +22,7 @@ class Job(Record):
     sample_losses: str | None = None  # a folder
     resume: int | None = None  # the step of a verified checkpoint
     origin: Origin | None = None  # where the first weights come from, if they are not random
+    branch: Checkpoint | None = None  # the parent's: its weights and moments are the first, in place of `origin`
     s3: S3 = S3()
     sync: SyncPlan | None = None
 

@@ -1,6 +1,7 @@
 """The training loop of one rank, from its first weights to its last checkpoint."""
 
 import json
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -10,14 +11,19 @@ import torch
 from lakemill.errors import Interrupted, LakemillError
 from lakemill.indexed.samples import Samples
 from lakemill.storage.fencing import Permit, holding
+from lakemill_training.checkpoint.manifest import DIVERGED
 from lakemill_training.checkpoint.saver import Saver
-from lakemill_training.checkpoint.store import CheckpointStore
+from lakemill_training.checkpoint.store import CheckpointStore, SavedState
+from lakemill_training.engine.bad_steps import BadSteps, Diverged
 from lakemill_training.engine.job import Job, JobListener
 from lakemill_training.engine.meter import Meter
+from lakemill_training.engine.metrics import SKIPPED
 from lakemill_training.engine.sample_losses import LossRecorder
 from lakemill_training.engine.trainer import Trainer
 from lakemill_training.models.huggingface.weights import PretrainedWeights
 from lakemill_training.models.initialization import RandomWeights
+from lakemill_training.optim.schedule import last_steady_step
+from lakemill_training.parallel.collectives import all_reduce_
 from lakemill_training.parallel.mesh import Mesh
 from lakemill_training.sync.pusher import Pusher
 
@@ -37,7 +43,11 @@ def _train(job: Job, mesh: Mesh, dtype: torch.dtype, listener: JobListener, told
         listener.note("The first step compiles the model, which takes up to a minute. train.compile: false skips that.")
     samples = Samples(plan.streams, plan.seq_len, plan.seed, job.locate, mmap=settings.reader == "mmap")
     validation = _validation_batches(job, trainer)
-    saver = Saver(store, mesh.world, settings.keep_checkpoints, listener.checkpoint)
+    steady = last_steady_step(settings)
+    saver = Saver(
+        store, mesh.world, settings.keep_checkpoints, listener.checkpoint, optimizer=settings.optimizer, spared=steady
+    )
+    bad_steps = BadSteps(settings, history, lambda step: trainer.rehearse(step, samples.read(trainer.samples(step))))
     losses = LossRecorder(
         job.locate(job.sample_losses) if job.sample_losses and mesh.world.rank == 0 else None, history
     )
@@ -47,10 +57,20 @@ def _train(job: Job, mesh: Mesh, dtype: torch.dtype, listener: JobListener, told
     steps = range(len(history) + 1, settings.steps + 1)
     for step, tokens in zip(steps, samples.read_ahead(map(trainer.samples, steps)), strict=True):
         _check_ids(tokens, job.model.vocab, step)
+        trainer.norm_limit = bad_steps.norm_limit
         result = trainer.step(step, tokens)
+        try:
+            if (note := bad_steps.check(step, result)) and mesh.world.rank == 0:
+                listener.note(note)
+        except Diverged as divergence:
+            saver.wait()
+            _record(divergence, store, mesh)
+            raise
         figures, stopping = meter.finish(told_to_stop())
         values = {"loss": result.loss, "grad_norm": result.grad_norm, "lr": result.lr} | figures
         values |= losses.add(result.loss, result.sample_losses)
+        if result.skipped:
+            values = {name: value for name, value in values.items() if math.isfinite(value)} | {SKIPPED: 1.0}
         last = step == settings.steps
         if validation and (last or step % settings.validate_every == 0):
             loss, targets = torch.stack([trainer.evaluate(batch) for batch in validation]).sum(0).tolist()
@@ -60,9 +80,9 @@ def _train(job: Job, mesh: Mesh, dtype: torch.dtype, listener: JobListener, told
             listener.metrics(step, values)
 
         saver.check()
-        if last or stopping or step % settings.checkpoint_every == 0:
+        if last or stopping or step == steady or step % settings.checkpoint_every == 0:
             losses.save(step)
-            saver.save(step, trainer.optimizer.state(), history)
+            saver.save(step, trainer.optimizer.state(), history, trainer.optimizer.updates)
         if stopping and not last:
             saver.wait()
             raise Interrupted(f"Training was told to stop, and saved step {step}. Run it again to go on from there.")
@@ -78,13 +98,23 @@ def _load(job: Job, trainer: Trainer, store: CheckpointStore) -> list[str]:
     """Give the trainer its state. Returns the metrics line of each step that is already taken."""
     if job.resume:
         checkpoint = store.open(job.resume)
-        trainer.optimizer.load(checkpoint, job.resume)
+        trainer.optimizer.load(checkpoint, checkpoint.updates_of(job.train.optimizer))
         return checkpoint.metrics().decode().splitlines()
-    if job.origin:
+    if job.branch:
+        checkpoint = SavedState.open(job.locate(job.branch.uri), job.branch.step)
+        trainer.optimizer.load(checkpoint, checkpoint.updates_of(job.train.optimizer))
+    elif job.origin:
         trainer.optimizer.load(PretrainedWeights(job.origin.fetch(job.locate), job.model))
     else:
-        trainer.optimizer.load(RandomWeights(job.model, job.train.seed))
+        trainer.optimizer.load(RandomWeights(job.model, job.train.seed, job.train.init))
     return []
+
+
+def _record(divergence: Diverged, store: CheckpointStore, mesh: Mesh) -> None:
+    """Tell a later run which checkpoints are sound. All ranks wait for that, since the first to fail ends the rest."""
+    if mesh.world.rank == 0:
+        (store.root / DIVERGED).write_json(divergence.first_bad_step)
+    all_reduce_(torch.zeros(1, device=mesh.device), mesh.world).item()
 
 
 def _validation_batches(job: Job, trainer: Trainer) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """Recording each sample's loss, and flagging the steps whose loss stands out."""
 
 import json
+import math
 from collections import deque
 
 import numpy as np
@@ -8,8 +9,7 @@ import numpy as np
 from lakemill.lineage.losses import SampleLosses
 from lakemill.storage import Location
 from lakemill_training.disk import writing_to
-
-SPIKE = "loss_spike"  # a metric of flagged steps only: how far the loss is above its recent level
+from lakemill_training.engine.metrics import SPIKE
 
 _LEVEL_STEPS, _NOISE_STEPS = 10, 50
 _DEVIATIONS, _LEAST_RISE = 5.0, 0.03
@@ -24,16 +24,18 @@ class LossRecorder:
 
     def __init__(self, folder: Location | None, history: list[str]) -> None:
         self._store = SampleLosses(folder) if folder else None
-        self._recent = deque((json.loads(line)["loss"] for line in history[-_NOISE_STEPS:]), _NOISE_STEPS)
+        self._recent = deque((line["loss"] for line in map(json.loads, history) if "loss" in line), _NOISE_STEPS)
         self._unsaved: list[np.ndarray] = []
         if self._store:
             self._store.forget_after(len(history))
 
     def add(self, loss: float, sample_losses: np.ndarray) -> dict[str, float]:
         """Record a step's losses, and return a spike metric if its loss stands out."""
+        self._unsaved.append(sample_losses)
+        if not math.isfinite(loss):
+            return {}
         rise = spike(np.array(self._recent), loss)
         self._recent.append(loss)
-        self._unsaved.append(sample_losses)
         return {SPIKE: rise} if rise else {}
 
     def save(self, step: int) -> None:

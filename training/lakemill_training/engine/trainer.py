@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from lakemill.config.training import Parallel, Train
-from lakemill.errors import LakemillError
 from lakemill_training.engine.checks import check_graphs
 from lakemill_training.engine.compiling import should_compile
 from lakemill_training.engine.cuda_graphs import GraphedStage
 from lakemill_training.models.architecture import Architecture
 from lakemill_training.models.transformer import Transformer
-from lakemill_training.optim.adamw import ShardedAdamW
 from lakemill_training.optim.data_parallel import DataParallel
 from lakemill_training.optim.schedule import learning_rate
+from lakemill_training.optim.sharded import ShardedOptimizer
 from lakemill_training.optim.zero import Replicated
 from lakemill_training.parallel.collectives import all_reduce_
 from lakemill_training.parallel.mesh import Mesh
@@ -33,6 +32,11 @@ class StepResult:
     grad_norm: float
     lr: float
     sample_losses: np.ndarray  # [global_batch], nats a token, in the order of the samples' numbers
+    skipped: bool = False  # it changed neither the weights nor the optimizer
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss + self.grad_norm)
 
 
 class Trainer:
@@ -55,6 +59,7 @@ class Trainer:
                 dropout=train.dropout,
                 recompute=train.recompute,
                 dtype=master if sharded else dtype,
+                z_loss=train.z_loss,
             )
         placements = self.model.placements()
         replicas: DataParallel
@@ -67,7 +72,8 @@ class Trainer:
             blank = {each.name: torch.empty(each.box.shape, dtype=dtype, device=mesh.device) for each in placements}
             self.model.load_state_dict(blank, assign=True)
             replicas = Replicated(self.model, mesh.replicas, master, partition=parallel.zero == 1)
-        self.optimizer = ShardedAdamW(placements, replicas, mesh, train)
+        self.optimizer = ShardedOptimizer(placements, replicas, mesh, train, dtype)
+        self.norm_limit = math.inf  # a step whose gradient norm is higher is skipped
         self.compiled = should_compile(model, train, parallel, mesh.device.type)
         if self.compiled:
             self.model.fuse()
@@ -90,23 +96,37 @@ class Trainer:
         self.optimizer.replicas.begin(None if self._train.cuda_graphs else self._rows // self._train.micro_batch)
         return self._run(step, tokens), self.optimizer.total_gradients()
 
-    def enqueue_step(self, step: int, tokens: np.ndarray) -> Tensor:
-        """Queue a whole step on the device, without waiting for it. Gives each sample's summed loss, then the norm."""
+    def _enqueue_passes(self, step: int, tokens: np.ndarray) -> tuple[Tensor, list[Tensor]]:
+        """Gives each sample's summed loss followed by the gradient's norm, and this rank's gradients."""
         losses, gradients = self.backward(step, tokens)
         totals = all_reduce_(torch.cat([losses, self.optimizer.squared_norm(gradients)]), self._mesh.world)
-        self.optimizer.step(gradients, totals[-1].sqrt_(), learning_rate(self._train, step))
+        totals[-1].sqrt_()
+        return totals, gradients
+
+    def enqueue_step(self, step: int, tokens: np.ndarray) -> Tensor:
+        """Queue the work of `step` without reading its figures, and so without skipping. The planner traces this."""
+        totals, gradients = self._enqueue_passes(step, tokens)
+        self.optimizer.step(gradients, totals[-1], learning_rate(self._train, step))
         return totals
 
     def step(self, step: int, tokens: np.ndarray) -> StepResult:
-        totals = self.enqueue_step(step, tokens).cpu().numpy()
-        sample_losses, norm = totals[:-1] / self._train.seq_len, float(totals[-1])
+        """Take a step, unless it is bad. The host waits for the device once, before it queues the update."""
+        totals, gradients = self._enqueue_passes(step, tokens)
+        result = self._read(step, totals)
+        if not result.skipped:
+            self.optimizer.step(gradients, totals[-1], result.lr)
+        return result
+
+    def rehearse(self, step: int, tokens: np.ndarray) -> StepResult:
+        """The figures that a step would have now. Nothing changes."""
+        return self._read(step, self._enqueue_passes(step, tokens)[0])
+
+    def _read(self, step: int, totals: Tensor) -> StepResult:
+        values = totals.cpu().numpy()
+        sample_losses, norm = values[:-1] / self._train.seq_len, float(values[-1])
         loss = float(sample_losses.mean())
-        if not math.isfinite(loss + norm):
-            raise LakemillError(
-                f"Training diverged at step {step}: the loss is {loss:.4g} and the gradient norm is {norm:.4g}. "
-                "Lower train.lr, or lengthen train.warmup_steps."
-            )
-        return StepResult(loss, norm, learning_rate(self._train, step), sample_losses)
+        skipped = not math.isfinite(loss + norm) or norm > self.norm_limit
+        return StepResult(loss, norm, learning_rate(self._train, step), sample_losses, skipped)
 
     @torch.no_grad()
     def evaluate(self, tokens: np.ndarray) -> Tensor:

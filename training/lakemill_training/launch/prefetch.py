@@ -25,7 +25,7 @@ def prefetch_inputs(job: Job) -> int:
             path = _fetch(job, part.selection)
             if hashlib.sha256(np.load(path).data).hexdigest()[:32] != part.selection_id:
                 raise _differs(job, part.selection, [path], "Run again.")
-    if job.origin and not job.resume:
+    if job.origin and not (job.resume or job.branch):
         job.origin.fetch(job.locate)
     return size
 

@@ -1,58 +1,50 @@
 """The shape of a model, apart from its weights and from how it is split."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
-from lakemill.config.section import Count
 from lakemill.config.training import Model
 from lakemill.errors import UsageError
-from lakemill.storage.artifacts import Record
+from lakemill_training.models.families import FAMILIES
+from lakemill_training.models.traits import Sizes, Traits
 from lakemill_training.parallel.divisors import divisors, nearest, nearest_multiples
 
 Shape = tuple[int, ...]
 
 
-class Architecture(Record):
-    family: Literal["llama", "gpt2"]
-    vocab: Count
-    positions: Count  # the longest sequence: for GPT-2, the rows of its position table
-    layers: Count
-    hidden: Count
-    heads: Count
-    kv_heads: Count
-    head_dim: Count
-    ffn_hidden: Count
-    tied: bool
-    norm_eps: float = 1e-5
-    rope_base: float = 10_000.0
-    rope_scaling: dict[str, Any] | None = None  # in Hugging Face's terms, with its `rope_type`
-    bos_id: int | None = None
-    eos_id: int | list[int] | None = None
+class Architecture(Sizes):
+    family: Literal["llama", "gpt2", "qwen3", "qwen2", "mistral"]
+
+    @property
+    def traits(self) -> Traits:
+        return FAMILIES[self.family].traits
 
     def shapes(self) -> dict[str, Shape]:
         """The shape of every parameter of the whole model, by name. A tied output layer is `embedding.weight`."""
-        gpt2, hidden = self.family == "gpt2", self.hidden
+        shapes: dict[str, Shape] = {"embedding.weight": (self.vocab, self.hidden)}
+        if self.traits.learned_positions:
+            shapes["positions.weight"] = (self.positions, self.hidden)
+        block = self.block_shapes()
+        shapes |= {f"blocks.{layer}.{name}": shape for layer in range(self.layers) for name, shape in block.items()}
+        shapes |= _module("norm", (self.hidden,), self.traits.norm == "layer")
+        return shapes if self.tied else shapes | {"head.weight": (self.vocab, self.hidden)}
+
+    def block_shapes(self) -> dict[str, Shape]:
+        traits, hidden, ffn = self.traits, self.hidden, self.ffn_hidden
         inner, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        block: dict[str, Shape] = {
-            "attention_norm": (hidden,),
-            "attention.query": (inner, hidden),
-            "attention.key": (kv, hidden),
-            "attention.value": (kv, hidden),
-            "attention.out": (hidden, inner),
-            "ffn_norm": (hidden,),
-            **({} if gpt2 else {"ffn.gate": (self.ffn_hidden, hidden)}),
-            "ffn.up": (self.ffn_hidden, hidden),
-            "ffn.down": (hidden, self.ffn_hidden),
+        head_norms = ("attention.query_norm", "attention.key_norm") if traits.qk_norm else ()
+        return {
+            **_module("attention_norm", (hidden,), traits.norm == "layer"),
+            **_module("attention.query", (inner, hidden), traits.qkv_bias),
+            **_module("attention.key", (kv, hidden), traits.qkv_bias),
+            **_module("attention.value", (kv, hidden), traits.qkv_bias),
+            **_module("attention.out", (hidden, inner), traits.other_biases),
+            **{f"{name}.weight": (self.head_dim,) for name in head_norms},
+            **_module("ffn_norm", (hidden,), traits.norm == "layer"),
+            **(_module("ffn.gate", (ffn, hidden), traits.other_biases) if traits.gated else {}),
+            **_module("ffn.up", (ffn, hidden), traits.other_biases),
+            **_module("ffn.down", (hidden, ffn), traits.other_biases),
         }
-        modules = {f"blocks.{layer}.{name}": shape for layer in range(self.layers) for name, shape in block.items()}
-        shapes: dict[str, Shape] = {"embedding.weight": (self.vocab, hidden)}
-        if gpt2:
-            shapes["positions.weight"] = (self.positions, hidden)
-        for name, shape in (modules | {"norm": (hidden,)}).items():
-            shapes[f"{name}.weight"] = shape
-            if gpt2:
-                shapes[f"{name}.bias"] = shape[:1]
-        return shapes if self.tied else shapes | {"head.weight": (self.vocab, hidden)}
 
     @property
     def parameters(self) -> int:
@@ -65,19 +57,28 @@ class Architecture(Record):
         return 6 * weights + 6 * self.layers * self.heads * self.head_dim * seq_len
 
 
+def _module(name: str, shape: Shape, biased: bool) -> dict[str, Shape]:
+    return {f"{name}.weight": shape} | ({f"{name}.bias": shape[:1]} if biased else {})
+
+
 def design(model: Model, *, vocab: int, seq_len: int, eod_id: int) -> Architecture:
     """The architecture of a model that is trained from scratch."""
-    llama, kv_heads = model.family == "llama", model.kv_heads or model.heads
-    unit = model.heads * (2 if llama else 1)  # rotary embeddings turn pairs of channels
+    traits, kv_heads = FAMILIES[model.family].traits, model.kv_heads or model.heads
+    unit = model.heads * (1 if traits.learned_positions else 2)  # rotary embeddings turn pairs of channels
     if model.hidden % unit:
-        need = "an even width" if llama else "the same width"
+        need = "the same width" if traits.learned_positions else "an even width"
         raise UsageError(
             f"model.hidden is {model.hidden}, which does not give each of {model.heads} heads {need}. "
             f"Use {nearest_multiples(model.hidden, unit)}."
         )
-    if not llama and (kv_heads != model.heads or model.rope_base):
-        key = "rope_base" if model.rope_base else "kv_heads"
-        raise UsageError(f"model.{key} is set, but the gpt2 family has no such setting. Remove it, or use llama.")
+    for key, in_vain in {
+        "rope_base": model.rope_base and traits.learned_positions,
+        "kv_heads": kv_heads != model.heads and not traits.grouped_queries,
+    }.items():
+        if in_vain:
+            raise UsageError(
+                f"model.{key} is set, but the {model.family} family has no such setting. Remove it, or use llama."
+            )
     if model.heads % kv_heads:
         raise UsageError(
             f"model.kv_heads is {kv_heads}, which does not divide the {model.heads} heads. "
@@ -94,7 +95,7 @@ def design(model: Model, *, vocab: int, seq_len: int, eod_id: int) -> Architectu
         heads=model.heads,
         kv_heads=kv_heads,
         head_dim=model.hidden // model.heads,
-        ffn_hidden=model.ffn_hidden or (gated_width if llama else 4 * model.hidden),
+        ffn_hidden=model.ffn_hidden or (gated_width if traits.gated else 4 * model.hidden),
         tied=model.tie_embeddings,
         rope_base=model.rope_base or 10_000.0,
         bos_id=eod_id,

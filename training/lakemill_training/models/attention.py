@@ -39,19 +39,30 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
+class HeadNorm(nn.RMSNorm):
+    """A norm that all heads share. Each tensor rank has some of the heads, and so a part of its gradient."""
+
+
 class SelfAttention(nn.Module):
     def __init__(self, model: Architecture, mesh: Mesh, **options: Any) -> None:
         super().__init__()
         self._head_dim, self._context, self._rotate = model.head_dim, mesh.context, _rotate
         inner, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
-        self.query = ColumnParallelLinear(model.hidden, inner, **options)
-        self.key = ColumnParallelLinear(model.hidden, kv, **options)
-        self.value = ColumnParallelLinear(model.hidden, kv, **options)
-        self.out = RowParallelLinear(inner, model.hidden, **options)
+        traits = model.traits
+        self.query = ColumnParallelLinear(model.hidden, inner, bias=traits.qkv_bias, **options)
+        self.key = ColumnParallelLinear(model.hidden, kv, bias=traits.qkv_bias, **options)
+        self.value = ColumnParallelLinear(model.hidden, kv, bias=traits.qkv_bias, **options)
+        self.out = RowParallelLinear(inner, model.hidden, bias=traits.other_biases, **options)
+        self.query_norm, self.key_norm = (
+            HeadNorm(model.head_dim, model.norm_eps, dtype=options["dtype"]) if traits.qk_norm else None
+            for _ in range(2)
+        )
 
     def forward(self, x: Tensor, rotary: Rotation | None) -> Tensor:
         # Each is [sequence, batch, heads, head_dim].
         q, k, v = (y.unflatten(2, (-1, self._head_dim)) for y in project_together(x, self.query, self.key, self.value))
+        if self.query_norm and self.key_norm:
+            q, k = self.query_norm(q), self.key_norm(k)
         if rotary:
             # As a view, `v` would keep the unrotated queries and keys in memory.
             q, k, v = self._rotate(q, *rotary), self._rotate(k, *rotary), v.contiguous()

@@ -17,7 +17,7 @@ Compiler = Callable[[Any], Any]
 
 
 def make_norm(model: Architecture, dtype: torch.dtype) -> nn.Module:
-    return (nn.LayerNorm if model.family == "gpt2" else nn.RMSNorm)(model.hidden, model.norm_eps, dtype=dtype)
+    return (nn.LayerNorm if model.traits.norm == "layer" else nn.RMSNorm)(model.hidden, model.norm_eps, dtype=dtype)
 
 
 def _add_branch(x: Tensor, branch: Tensor, random: RandomTracker, site: int) -> Tensor:
@@ -27,13 +27,13 @@ def _add_branch(x: Tensor, branch: Tensor, random: RandomTracker, site: int) -> 
 class Block(nn.Module):
     def __init__(self, model: Architecture, mesh: Mesh, layer: int, recompute: bool, **options: Any) -> None:
         super().__init__()
-        gpt2 = model.family == "gpt2"
+        traits = model.traits
         self._layer, self._recompute = layer, recompute
         self.attention_norm = make_norm(model, options["dtype"])
-        self.attention = SelfAttention(model, mesh, bias=gpt2, **options)
+        self.attention = SelfAttention(model, mesh, **options)
         self.ffn_norm = make_norm(model, options["dtype"])
         self.ffn = ParallelFFN(
-            model.hidden, model.ffn_hidden, activation="gelu_tanh" if gpt2 else "swiglu", bias=gpt2, **options
+            model.hidden, model.ffn_hidden, activation=traits.activation, bias=traits.other_biases, **options
         )
         self._whole, self._add_branch = Block._compute, _add_branch
 

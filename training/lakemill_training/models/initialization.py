@@ -9,20 +9,34 @@ from lakemill.storage.hashing import digest
 from lakemill_training.models.architecture import Architecture
 from lakemill_training.parallel.boxes import Box
 
-_STD = 0.02
 _ROWS = 1024  # drawn at a time, so that a rank need not draw a whole matrix to get its part
+_RESIDUAL = ("out.weight", "down.weight")  # the layers that add to the residual stream
+
+
+def _gpt2(model: Architecture, name: str, _inputs: int) -> float:
+    return 0.02 / math.sqrt(2 * model.layers) if name.endswith(_RESIDUAL) else 0.02
+
+
+def _fan_in(model: Architecture, name: str, inputs: int) -> float:
+    """Each block starts as the identity, and an output layer of its own as the uniform distribution."""
+    if name.endswith(_RESIDUAL) or name == "head.weight":
+        return 0.0
+    return inputs**-0.5 if name.startswith("blocks.") or model.tied else 1.0
+
+
+_DEVIATIONS = {"gpt2": _gpt2, "fan_in": _fan_in}  # by `train.init`
 
 
 class RandomWeights:
-    """Draws weights by GPT-2's scheme: layers that add to the residual stream start smaller in a deeper model."""
+    """Draws each matrix from a normal distribution, whose deviation the scheme gives."""
 
-    def __init__(self, model: Architecture, seed: int) -> None:
-        self._shapes, self._layers, self._seed = model.shapes(), model.layers, seed
+    def __init__(self, model: Architecture, seed: int, scheme: str = "gpt2") -> None:
+        self._model, self._shapes, self._seed, self._deviation = model, model.shapes(), seed, _DEVIATIONS[scheme]
 
     def read(self, name: str, box: Box) -> Tensor:
         if len(box.shape) == 1:
             return torch.full(box.shape, 0.0 if name.endswith(".bias") else 1.0)
-        std = _STD / math.sqrt(2 * self._layers) if name.endswith(("out.weight", "down.weight")) else _STD
+        std = self._deviation(self._model, name, self._shapes[name][1])
         parts = []
         for first in range(box.start[0] // _ROWS * _ROWS, box.start[0] + box.shape[0], _ROWS):
             rows = Box.whole(self._shapes[name]).narrow(0, first, first + _ROWS)

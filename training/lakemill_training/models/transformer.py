@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lakemill_training.models.architecture import Architecture
-from lakemill_training.models.attention import rotation
+from lakemill_training.models.attention import HeadNorm, rotation
 from lakemill_training.models.blocks import Block, make_norm
 from lakemill_training.parallel.boxes import Box
 from lakemill_training.parallel.collectives import reduce_from
@@ -25,7 +25,15 @@ class Transformer(nn.Module):
     """This rank's part of the model. Its parameters have the names of `Architecture.shapes` on every layout."""
 
     def __init__(
-        self, model: Architecture, mesh: Mesh, *, sequence: bool, dropout: float, recompute: bool, dtype: torch.dtype
+        self,
+        model: Architecture,
+        mesh: Mesh,
+        *,
+        sequence: bool,
+        dropout: float,
+        recompute: bool,
+        dtype: torch.dtype,
+        z_loss: float = 0.0,
     ) -> None:
         super().__init__()
         self.architecture, self._mesh, self._sequence, self._dropout = model, mesh, sequence, dropout
@@ -39,7 +47,7 @@ class Transformer(nn.Module):
         }
         if mesh.is_first_stage or (mesh.is_last_stage and model.tied):
             self.embedding = VocabParallelEmbedding(model.vocab, model.hidden, **options)
-        if mesh.is_first_stage and model.family == "gpt2":
+        if mesh.is_first_stage and model.traits.learned_positions:
             self.positions = VocabParallelEmbedding(model.positions, model.hidden, **options)
         layers = stage_layers(model.layers, mesh.pipeline.size, mesh.pipeline.rank)
         self.blocks = nn.ModuleDict({str(layer): Block(model, mesh, layer, recompute, **options) for layer in layers})
@@ -47,7 +55,7 @@ class Transformer(nn.Module):
             self.norm = make_norm(model, dtype)
             if not model.tied:
                 self.head = VocabParallelEmbedding(model.vocab, model.hidden, **options)
-            self._loss = OutputLoss(model.vocab, self._output_layer.first, tensor, sequence)
+            self._loss = OutputLoss(model.vocab, self._output_layer.first, tensor, sequence, z_loss=z_loss)
         for layer in self.modules():
             if isinstance(layer, SplitLayer):
                 layer.group = tensor  # with its shared memory, for which the public layers have no argument
@@ -72,12 +80,15 @@ class Transformer(nn.Module):
             if isinstance(module, SplitLayer)
             for name, box in module.boxes.items()
         }
+        by_head = {f"{path}.weight" for path, module in self.named_modules() if isinstance(module, HeadNorm)}
+        shapes = self.architecture.shapes()
         return [
             Placement(
                 name,
+                shapes[name],
                 boxes.get(name, Box.whole(parameter.shape)),
                 split=name in boxes,
-                partial=self._sequence and name not in boxes,
+                partial=name in by_head or (self._sequence and name not in boxes),
                 tied=self.architecture.tied and name == "embedding.weight",
             )
             for name, parameter in self.named_parameters()
@@ -100,10 +111,10 @@ class Transformer(nn.Module):
 
         if mesh.is_first_stage:
             x = self.embedding.partial(x.T.contiguous())
-            if model.family == "gpt2":
+            if model.traits.learned_positions:
                 x += self.positions.partial(positions).unsqueeze(1)
             x = random.dropout(reduce_from(x, mesh.tensor, sequence=self._sequence), site=0)
-        rotary = rotation(model, positions, x.dtype) if model.family == "llama" else None
+        rotary = None if model.traits.learned_positions else rotation(model, positions, x.dtype)
         for block in self.blocks.values():
             x = block(x, rotary, random)
         if not mesh.is_last_stage:

@@ -1,1 +1,1 @@
-"""The optimizer: its state as the ZeRO stages shard it, the update rule, and the learning-rate schedule."""
+"""The optimizer: its state as the ZeRO stages shard it, the update rules, and the learning-rate schedule."""

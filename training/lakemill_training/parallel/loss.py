@@ -45,6 +45,7 @@ class OutputLoss:
     group: Group
     sequence: bool = False
     exponentiate: Callable[[Tensor, int], tuple[Tensor, Tensor]] = exponentiate_
+    z_loss: float = 0.0  # the weight of log(sum(exp(logits))) squared, which enters the gradient and not the loss
 
     def __call__(self, x: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The summed loss, as [1], and each target's loss, which has no gradient. A negative target counts as zero."""
@@ -61,6 +62,8 @@ class OutputLoss:
         log_sums, chosen = all_gather(local.unsqueeze(0), self.group).unbind(1)  # each [ranks, tokens, 1]
         log_sum = log_sums.logsumexp(0)
         factor = (top - log_sum).exp().clamp(min=_LEAST_SHARE)
+        if self.z_loss:  # its gradient is a multiple of the probabilities
+            factor = factor * (1 + 2 * self.z_loss * log_sum)
         # The target's probability less one is taken before rounding to the logits' type, as it may be near zero.
         logits.scatter_(1, columns, ((picked - top).exp() - mine / factor).to(logits.dtype))
         return ((log_sum - chosen.sum(0)) * counted).squeeze(1), factor * counted

@@ -32,6 +32,7 @@ class Mesh:
     data: Group = Group()
     pipeline: Group = Group()
     replicas: Group = Group()  # data and context together: ranks that hold the same weights and see other tokens
+    stage: Group = Group()  # replicas and tensor together: all the ranks that hold a stage's layers
     embedding: Group = Group()  # the first and the last stage
 
     @classmethod
@@ -49,6 +50,7 @@ class Mesh:
             data=_join(rank_groups(parallel, "data")),
             pipeline=_join(rank_groups(parallel, "pipeline")),
             replicas=_join(rank_groups(parallel, "data", "context")),
+            stage=_join(rank_groups(parallel, "data", "context", "tensor")),
             embedding=_join(embedding_groups(parallel)),
         )
 

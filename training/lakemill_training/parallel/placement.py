@@ -10,6 +10,7 @@ class Placement:
     """How one of a rank's parameters relates to the dense model's."""
 
     name: str
+    whole: tuple[int, ...]  # the dense parameter's shape
     box: Box
     split: bool  # among the tensor ranks; if not, each has a copy
     partial: bool  # each tensor rank gets only part of its gradient

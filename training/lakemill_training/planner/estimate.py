@@ -1,5 +1,7 @@
 """Estimating a rank's memory and traffic by arithmetic: rougher than tracing, but instant and without torch."""
 
+import math
+
 from lakemill_training.parallel import tiling
 from lakemill_training.planner.workload import Footprint, Workload
 
@@ -12,16 +14,18 @@ class _RankSizes:
     def __init__(self, work: Workload, stage: int) -> None:
         model, parallel, tensor = work.model, work.parallel, work.parallel.tensor
         self.work, self.stage, self.layers = work, stage, len(work.layers(stage))
-        self.gpt2, self.first, self.last = model.family == "gpt2", stage == 0, stage == parallel.pipeline - 1
+        self.traits, self.first, self.last = model.traits, stage == 0, stage == parallel.pipeline - 1
         self.replicas = parallel.data * parallel.context
         self.sharded = parallel.zero >= 2 and self.replicas > 1
         self.pieces = tensor if parallel.sequence else 1
 
         inner, kv = (heads * model.head_dim / tensor for heads in (model.heads, model.kv_heads))
         ffn = model.ffn_hidden / tensor
-        self.block = model.hidden * (2 * inner + 2 * kv + (2 if self.gpt2 else 3) * ffn + (6 if self.gpt2 else 2))
+        shapes = model.block_shapes().values()
+        self.matrices = sum(math.prod(shape) for shape in shapes if len(shape) == 2) / tensor  # of one block
+        self.block = self.matrices + sum(shape[0] for shape in shapes if len(shape) == 1)
         self.table = model.vocab * model.hidden / tensor
-        self.positions = model.positions * model.hidden / tensor * (self.first and self.gpt2)
+        self.positions = model.positions * model.hidden / tensor * (self.first and self.traits.learned_positions)
         self.outer = self.table * (self.first or self.last if model.tied else self.first + self.last) + self.positions
         self.weights = self.outer + self.layers * self.block
 
@@ -34,33 +38,36 @@ class _RankSizes:
 
     def state(self) -> tuple[float, float, float]:
         work, weights = self.work, self.weights
+        moments = 2 - (work.train.optimizer == "muon") * self.layers * self.matrices / weights  # Muon keeps one
         if self.sharded:
             share = _MASTER * weights / self.replicas
-            return share, share, 2 * share
+            return share, share, moments * share
         owners = self.replicas if work.parallel.zero == 1 else 1
-        copies = 2 + (owners > 1 or work.itemsize < _MASTER)
+        copies = moments + (owners > 1 or work.itemsize < _MASTER)
         return work.itemsize * weights, _MASTER * weights, _MASTER * copies * weights / owners
 
     def _saved_by_block(self) -> float:
         # RMSNorm keeps two fp32 copies, where LayerNorm keeps its input. Dropout keeps a byte an element.
-        norm = 2 if self.gpt2 else 1 + 2 * _MASTER / self.work.itemsize
+        norm = 2 if self.traits.norm == "layer" else 1 + 2 * _MASTER / self.work.itemsize
         masks = bool(self.work.train.dropout) / self.work.itemsize
         attention = (2 + (self.work.parallel.context > 1)) * self.inner + 2 * self.kv
-        return 2 * (norm + masks) * self.stream + attention + (2 if self.gpt2 else 4) * self.ffn
+        attention += self.traits.qk_norm * (self.inner + self.kv) * 2 * _MASTER / self.work.itemsize
+        return 2 * (norm + masks) * self.stream + attention + (4 if self.traits.gated else 2) * self.ffn
 
     def _scratch_of_block(self) -> float:
         gathered = self.pieces > 1 and 2 * self.whole * self.piece
-        return self.stream + max(self.stream, gathered, self.ffn if self.gpt2 else 2 * self.ffn)
+        return self.stream + max(self.stream, gathered, 2 * self.ffn if self.traits.gated else self.ffn)
 
     def _scratch_of_loss(self) -> float:
         model, tensor, size = self.work.model, self.work.parallel.tensor, self.work.itemsize
         rows = tiling.logit_rows(self.tokens, model.vocab // tensor, model.hidden, size)
         logits, half = rows * model.vocab / tensor, size < _MASTER
+        layer_norm = self.traits.norm == "layer"
         chunks = 3 * self.whole * rows / self.tokens
         if not half:
-            return (3 if self.gpt2 else 4) * self.stream + size * (logits + self.table) + chunks
+            return (3 if layer_norm else 4) * self.stream + size * (logits + self.table) + chunks
         sums = self.table * (size + _MASTER * (rows < self.tokens))
-        return (3 if self.gpt2 else 6) * self.stream + size * logits + sums + max(_MASTER * logits, chunks)
+        return (3 if layer_norm else 6) * self.stream + size * logits + sums + max(_MASTER * logits, chunks)
 
     def _gathered_weights(self) -> float:
         """What `fully_shard` holds beyond its shards. Under a pipeline, that is all weights and their gradients."""
@@ -104,12 +111,15 @@ class _RankSizes:
         else:
             per_weight = count * (_MASTER + size * (parallel.zero - 1))
         owners = self.replicas if parallel.zero else 1
+        muon_pieces = (work.train.optimizer == "muon") * size * self.layers * self.matrices / self.replicas
+        rejoined = (not parallel.zero) * muon_pieces * (self.replicas - 1)  # every replica needs all of Muon's result
         return {
             "tensor": count * passes * self.whole * (1 - 1 / parallel.tensor),
             "context": count * exchanged * (1 - 1 / parallel.context),
-            "replicas": self.weights * per_weight * (1 - 1 / self.replicas),
+            "replicas": self.weights * per_weight * (1 - 1 / self.replicas) + rejoined,
             "pipeline": count * self.stream * ((not self.first) + (not self.last)),
             "embedding": _MASTER * self.table / owners * (work.model.tied and self.first != self.last),
+            "muon": 2 * muon_pieces * (1 - 1 / (self.replicas * parallel.tensor)),  # to a whole matrix, and back
         }
 
 

@@ -86,6 +86,7 @@ def fastest(ranked: list[Option], limit: float) -> list[Option]:
 def longest(work: Workload, limit: float) -> int:
     """The longest sequence whose estimate is within `limit` bytes, or 0."""
     unit = math.lcm(work.parallel.context * work.parallel.tensor, 64)
-    most = work.model.positions if work.pretrained and work.model.family == "gpt2" else _LONGEST
+    model = work.model
+    most = model.positions if work.pretrained and model.traits.learned_positions else model.window or _LONGEST
     lengths = range(unit, most + 1, unit)
     return unit * bisect_right(lengths, limit, key=lambda length: estimated_peak(work.with_length(length)))

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lakemill_training.engine.trainer import Trainer
 from lakemill_training.models.transformer import Transformer
 from lakemill_training.parallel.mesh import Mesh
+from lakemill_training.planner.estimate import estimate
 from lakemill_training.planner.workload import Footprint, Workload
 
 # For each collective: which argument is the whole message, and how often a ring passes a rank's share of it on.
@@ -171,4 +172,6 @@ def trace(work: Workload, stage: int) -> Footprint:
         of_step, work.micro_batches, work.parallel.pipeline + 1
     ).tolist()
     traffic = {group: size for group, size in zip(_GROUPS, sent, strict=True) if size}
+    if muon := estimate(work, stage).sent.get("muon"):  # the ranks' mean: one rank's share is not linear in the layers
+        traffic["muon"] = muon
     return Footprint(stage, parameters, gradients, state, peak - parameters - gradients - state, traffic)

@@ -45,6 +45,8 @@ class TrainModel(CachedStage[Pinned]):
             parts["validation_fraction"] = config.curate.validation_fraction
         if context.parent:
             parts |= {"parent": context.parent.model_id, "replay": config.retrain.replay}
+            if context.parent.branch:
+                parts["parent_step"] = context.parent.branch.step
         return parts
 
     def reuse(self, context: StageContext[Pinned], outcome: Outcome) -> bool:
@@ -66,7 +68,7 @@ class TrainModel(CachedStage[Pinned]):
     def run(self, context: StageContext[Pinned]) -> Outcome:
         from lakemill_training.stages import running
 
-        return running.run(context)
+        return running.run(context, self.identity(context))
 
     def problems(self, stored: StoredResults, survey: Survey) -> Iterator[Problem]:
         from lakemill_training.stages import checking

@@ -12,7 +12,7 @@ from lakemill_training.models.architecture import Architecture
 from lakemill_training.models.huggingface.config import to_config
 from lakemill_training.models.huggingface.export import assemble
 from lakemill_training.models.huggingface.names import stored_tensors
-from lakemill_training.optim.adamw import ShardedAdamW
+from lakemill_training.optim.sharded import ShardedOptimizer
 from lakemill_training.parallel.mesh import Group
 from lakemill_training.sync.gathering import Gathered, Gatherer
 from lakemill_training.sync.plan import SyncPlan
@@ -33,7 +33,7 @@ class Pusher:
         self._gatherer = Gatherer(world)
         self._sender = Sender(plan.url, os.environ.get(TOKEN_VARIABLE, ""), note)
 
-    def after_step(self, step: int, optimizer: ShardedAdamW, *, last: bool) -> None:
+    def after_step(self, step: int, optimizer: ShardedOptimizer, *, last: bool) -> None:
         """Push the weights if this step is due. Every rank calls this."""
         due = last or step % self._plan.every == 0
         if due and (weights := self._gatherer.gather(optimizer.weights())):

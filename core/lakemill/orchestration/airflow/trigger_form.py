@@ -18,6 +18,8 @@ FIELDS: dict[str, dict[str, Any]] = {
     "retrain.replay": {"title": "Share of older data", "type": "number", "minimum": 0, "exclusiveMaximum": 1},
     "retrain.min_new_documents": {"title": "Fewest new documents", "type": "integer", "minimum": 0},
     "train.steps": {"title": "Steps", **_COUNT},
+    "train.epochs": {"title": "Epochs, in place of steps", "type": "number", "exclusiveMinimum": 0},
+    "train.from_step": {"title": "Go on from the last run's checkpoint of step", **_COUNT},
     "train.lr": {"title": "Learning rate", "type": "number", "exclusiveMinimum": 0},
     "train.global_batch": {"title": "Sequences a step", **_COUNT},
     "train.micro_batch": {"title": "Sequences a pass", **_COUNT},

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from lakemill_training.models.architecture import Architecture
 from lakemill_training.models.families.family import ConfigJson, Family
+from lakemill_training.models.traits import Sizes, Traits
 
 _MODULES = {
     "embedding": "transformer.wte",
@@ -41,7 +41,7 @@ def _from_config(config: ConfigJson, _name: str) -> dict[str, Any]:
     }
 
 
-def _to_config(model: Architecture) -> ConfigJson:
+def _to_config(model: Sizes) -> ConfigJson:
     return {
         "n_positions": model.positions,
         "n_layer": model.layers,
@@ -57,6 +57,14 @@ def _to_config(model: Architecture) -> ConfigJson:
 
 
 FAMILY = Family(
+    traits=Traits(
+        norm="layer",
+        learned_positions=True,
+        activation="gelu_tanh",
+        qkv_bias=True,
+        other_biases=True,
+        grouped_queries=False,
+    ),
     model_class="GPT2LMHeadModel",
     modules=_MODULES,
     options=_OPTIONS,

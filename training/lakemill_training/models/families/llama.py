@@ -3,8 +3,8 @@
 from typing import Any
 
 from lakemill.errors import UsageError
-from lakemill_training.models.architecture import Architecture
 from lakemill_training.models.families.family import ConfigJson, Family, rope_parameters
+from lakemill_training.models.traits import Sizes, Traits
 
 _MODULES = {
     "embedding": "model.embed_tokens",
@@ -55,7 +55,7 @@ def _from_config(config: ConfigJson, name: str) -> dict[str, Any]:
     }
 
 
-def _to_config(model: Architecture) -> ConfigJson:
+def _to_config(model: Sizes) -> ConfigJson:
     return {
         "max_position_embeddings": model.positions,
         "num_hidden_layers": model.layers,
@@ -74,6 +74,7 @@ def _to_config(model: Architecture) -> ConfigJson:
 
 
 FAMILY = Family(
+    traits=Traits(),
     model_class="LlamaForCausalLM",
     modules=_MODULES,
     options=_OPTIONS,

@@ -11,8 +11,8 @@ from lakemill_training.models.families.family import rope_parameters
 def from_config(config: dict[str, Any], name: str) -> Architecture:
     kind: Any = config.get("model_type")
     if kind not in FAMILIES:
-        known = " or ".join(FAMILIES)
-        raise UsageError(f'{name} has model_type "{kind}", which cannot be trained here. Use a {known} model.')
+        known = ", ".join(FAMILIES)
+        raise UsageError(f'{name} has model_type "{kind}", which cannot be trained here. Use one of: {known}.')
     family, rope = FAMILIES[kind], rope_parameters(config)
     for key, allowed in {**family.options, "quantization_config": (None,), "auto_map": (None,)}.items():
         if (value := (config | rope).get(key)) is not None and value not in allowed:
