@@ -58,9 +58,12 @@ def train_all(cases):
     from lakemill_training.parallel import tiling
 
     zero.BUCKET_ELEMENTS = 3000  # several buckets, even in so small a model
-    whole_matrices.ROUND_ELEMENTS = 1500  # and several rounds of Muon, the last with idle ranks
-    tiling.LOGITS, tiling.GATHERED = 3000, 400  # and several chunks of the loss and of a gathered sequence
-    return {(variant, text): layouts.train(*VARIANTS[variant], layouts.layout(text)) for variant, text in cases}
+    whole_matrices.ROUND_ELEMENTS = 2000  # and several rounds of Muon, the last with idle ranks
+    found, usual = {}, (tiling.LOGITS, tiling.GATHERED)
+    for variant, text in cases:  # and several chunks of the loss and of a gathered sequence, which Muon never sees
+        tiling.LOGITS, tiling.GATHERED = usual if variant == "qwen3 with muon" else (3000, 400)
+        found[variant, text] = layouts.train(*VARIANTS[variant], layouts.layout(text))
+    return found
 
 
 @cache

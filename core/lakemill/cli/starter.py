@@ -29,10 +29,30 @@ keep: {{versions: 3, auto_gc: true}}  # runs free the checkpoints and shards of 
 """
 
 
-_FROM_SCRATCH = """\
-tokenizer: {vocab_size: 4096}  # or {from: openai-community/gpt2}
-model: {family: llama, layers: 4, hidden: 128, heads: 4}  # small enough for a laptop
-train: {steps: 200, seq_len: 128, global_batch: 16, micro_batch: 4, lr: 3.0e-3}
+# The tuned recipe for a new model. It ends inside `train`. benchmarks/recipe.py measures it, and each of its parts.
+RECIPE = """\
+model: {family: qwen3, layers: 4, hidden: 128, heads: 4, tie_embeddings: false}  # small enough for a laptop
+train:
+  optimizer: muon  # docs/recipes.md explains this recipe
+  lr: 1.2e-2  # lower it for a wider model
+  embedding_lr_ratio: 25
+  init: fan_in
+  muon_momentum: 0.9
+  betas: [0.7, 0.99]
+  weight_decay: 0.01
+  z_loss: 1.0e-4
+  warmup_steps: 5
+  decay: wsd  # a longer run goes on from before the decay
+  min_lr_ratio: 0.02
+  skip_grad_ratio: 10
+  seq_len: 128
+  global_batch: 16
+"""
+
+_FROM_SCRATCH = f"""\
+tokenizer: {{vocab_size: 4096}}  # or {{from: openai-community/gpt2}}
+{RECIPE}  micro_batch: 4
+  steps: 200  # or `epochs: 1`, which fits a scheduled run to the week's data
 """
 
 _ADAPTING = """\
