@@ -6,7 +6,7 @@ Both have the same depth, width, batch and tokenizer. Times are the whole `train
 import sys
 from statistics import mean
 
-from _curating import workspace, write_jsonl
+from _curating import workplace, write_jsonl
 from _recipes import TUNED, changed, on_all_cores, run
 
 STEPS, SEEDS, RATES, MOST_TIME = 400, (1, 2, 3), (1.5e-3, 3e-3, 6e-3), 0.6
@@ -72,7 +72,7 @@ def compare(scratch, shape, seeds):
 
 
 if __name__ == "__main__":
-    with workspace(__doc__) as (scratch, corpus):
+    with workplace(__doc__) as (scratch, corpus):
         write_jsonl(scratch / "lake.jsonl", corpus.texts[: len(corpus.texts) // 8])  # more than any run reads
         print("4 layers, width 128")
         met = compare(scratch, {}, SEEDS)

@@ -9,7 +9,7 @@ import random
 import subprocess
 from statistics import mean
 
-from _curating import workspace, write_jsonl
+from _curating import workplace, write_jsonl
 from _recipes import TUNED, changed, lakemill, on_all_cores, run
 
 WEEKS, DOCUMENTS, CHARACTERS, REPLAY = 4, 560, 1200, 0.25
@@ -50,10 +50,9 @@ def play(scratch, way):
 
 
 if __name__ == "__main__":
-    with workspace(__doc__) as (scratch, corpus):
+    with workplace(__doc__) as (scratch, corpus):
         write_weeks(corpus, scratch)
         afresh, *others = on_all_cores(lambda _, way: play(scratch, way), WAYS, scratch)
     for way, (score, tokens) in zip(list(WAYS)[1:], others, strict=True):
-        print(
-            f"{way}: {score / afresh[0] - 1:+.1%} bits per byte against from scratch, in {tokens / afresh[1]:.0%} of its tokens"
-        )
+        change, share = score / afresh[0] - 1, tokens / afresh[1]
+        print(f"{way}: {change:+.1%} bits per byte against from scratch, in {share:.0%} of its tokens")
