@@ -1,7 +1,8 @@
 """Training speed beside compiled `transformers` (one process) and DTensor (tensor 2). Exits 1 if a target is missed.
 
-Each contender has processes of its own, with the launcher's allocator and thread settings. They take turns step by
-step on the same tokens and must give the same losses. A ratio is the median over those pairs of steps.
+Each contender has processes of its own. A peer runs twice, with the launcher's allocator and thread settings and with
+its own, and the faster counts. They take turns step by step on the same tokens and must give the same losses. A ratio
+is the median over those pairs of steps.
 With a GPU it trains GPT-2 124M in bf16, and otherwise a small GPT-2 in fp32.
 """
 
@@ -51,7 +52,7 @@ def serve(pipe, rank, meet, build, model, train, parallel, cuda):
 
 
 @contextmanager
-def contender(build, model, train, parallel, cuda):
+def contender(build, model, train, parallel, cuda, variables):
     """A function from a step's number to its seconds, its loss, a rank's peak bytes and all ranks' matmul rate."""
     context, pipes, ranks = multiprocessing.get_context("spawn"), [], []
 
@@ -68,7 +69,7 @@ def contender(build, model, train, parallel, cuda):
                 arguments = (theirs, rank, f"file://{scratch}/meet", build, model, train, parallel, cuda)
                 pipes.append(ours)
                 ranks.append(context.Process(target=serve, args=arguments))
-                with patch.dict(os.environ, environment(parallel.ranks)):
+                with patch.dict(os.environ, variables):
                     ranks[-1].start()
                 theirs.close()
             for pipe in pipes:
@@ -90,29 +91,32 @@ def race(model, train, tensor, cuda):
     if cuda:
         variants["lakemill, compiled, graphs"] = {"compile": True, "cuda_graphs": True}
     peer, build = PEERS[tensor]
-    entries = {peer: (build, train)}
-    entries |= {name: (peers.lakemill, train.model_copy(update=changes)) for name, changes in variants.items()}
+    ours = environment(tensor)
+    own = {name: value for name, value in ours.items() if name.endswith("_SOCKET_IFNAME")}  # only to stay on loopback
+    own |= {"OMP_NUM_THREADS": "1"} if tensor > 1 else {}  # as torchrun sets it
+    entries = {f"{peer}, its settings": (build, train, own), f"{peer}, ours": (build, train, ours)}
+    entries |= {name: (peers.lakemill, train.model_copy(update=changes), ours) for name, changes in variants.items()}
     with ExitStack() as stack:
         steps = {
-            name: stack.enter_context(contender(build, model, settings, Parallel(tensor=tensor), cuda))
-            for name, (build, settings) in entries.items()
+            name: stack.enter_context(contender(build, model, settings, Parallel(tensor=tensor), cuda, variables))
+            for name, (build, settings, variables) in entries.items()
         }
         rounds = np.array([[step(number) for step in steps.values()] for number in range(1, train.steps + 1)])
     seconds, losses, memory, peaks = rounds.transpose(2, 1, 0)  # each [contenders, steps]
     np.testing.assert_allclose(losses, losses[[0] * len(steps)], rtol=2e-2 if cuda else 1e-3)
-    results = []
+    results, to_beat = [], min(seconds[:2], key=lambda each: statistics.median(each[WARM_UPS:]))
     for name, mine, held in zip(steps, seconds, memory, strict=True):
-        ratios = (seconds[0] / mine)[WARM_UPS:]
+        ratios = (to_beat / mine)[WARM_UPS:]
         rate = train.global_batch * train.seq_len / statistics.median(mine[WARM_UPS:])
         share = rate * model.flops_per_token(train.seq_len) / np.median(peaks)
         low, ratio, high = np.quantile(ratios, [0.25, 0.5, 0.75])
         print(
-            f"  {name:27}{rate:9,.0f} tokens/s {ratio:5.2f}x (quartiles {low:.2f} to {high:.2f}) {share:4.0%} of peak "
+            f"  {name:37}{rate:9,.0f} tokens/s {ratio:5.2f}x (quartiles {low:.2f} to {high:.2f}) {share:4.0%} of peak "
             f"{held.max() / 2**20:7,.0f} MiB a rank, first step {mine[0]:5.1f} s",
             flush=True,
         )
         results.append((ratio, rate))
-    return max(results[1:])
+    return max(results[2:])
 
 
 def main():

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from lakemill.cli.starter import make_folder
+from lakemill.cli.starter import RECIPE, make_folder
 from lakemill.errors import UsageError
 from lakemill.storage import locate
 
@@ -21,8 +21,9 @@ sources:
   - {{name: docstrings, path: lake/docstrings.jsonl, id_field: id}}
   - {{name: reference, path: lake/reference/}}
 tokenizer: {{vocab_size: 4096}}
-model: {{family: llama, layers: 4, hidden: 128, heads: 4}}
-train: {{steps: 400, seq_len: 128, global_batch: 16, micro_batch: 16, lr: 3.0e-3, checkpoint_every: 100}}
+{RECIPE}  micro_batch: 16
+  steps: 300
+  checkpoint_every: 100
 parallel: {{tensor: 2}}
 """
 _NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data", "lib2to3"}

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from lakemill_training.engine.job import Job, JobListener
 from lakemill_training.engine.meter import Meter
 from lakemill_training.engine.metrics import SKIPPED
 from lakemill_training.engine.sample_losses import LossRecorder
+from lakemill_training.engine.spinning import SpinSwitch
 from lakemill_training.engine.trainer import Trainer
 from lakemill_training.models.huggingface.weights import PretrainedWeights
 from lakemill_training.models.initialization import RandomWeights
@@ -30,11 +31,16 @@ from lakemill_training.sync.pusher import Pusher
 
 def train(job: Job, mesh: Mesh, dtype: torch.dtype, listener: JobListener, told_to_stop: Callable[[], bool]) -> None:
     """Train to the job's last step. Every rank calls this; if any is told to stop, all save and raise Interrupted."""
-    with holding(Permit(job.locate(job.permit[0]), job.permit[1])) if job.permit else nullcontext():
-        _train(job, mesh, dtype, listener, told_to_stop)
+    with (
+        holding(Permit(job.locate(job.permit[0]), job.permit[1])) if job.permit else nullcontext(),
+        closing(SpinSwitch(mesh.device)) as spin,
+    ):
+        _train(job, mesh, dtype, listener, told_to_stop, spin)
 
 
-def _train(job: Job, mesh: Mesh, dtype: torch.dtype, listener: JobListener, told_to_stop: Callable[[], bool]) -> None:
+def _train(
+    job: Job, mesh: Mesh, dtype: torch.dtype, listener: JobListener, told_to_stop: Callable[[], bool], spin: SpinSwitch
+) -> None:
     settings, plan = job.train, job.data
     store = CheckpointStore(job.locate(job.checkpoints), plan.content_id)
     trainer = Trainer(job.model, settings, job.parallel, mesh, dtype)
@@ -88,6 +94,7 @@ def _train(job: Job, mesh: Mesh, dtype: torch.dtype, listener: JobListener, told
             raise Interrupted(f"Training was told to stop, and saved step {step}. Run it again to go on from there.")
         if pusher:
             pusher.after_step(step, trainer.optimizer, last=last)
+        spin.adjust()
         meter.start()
     saver.wait()
     if pusher:

@@ -21,8 +21,6 @@ def environment(ranks: int) -> dict[str, str]:
     """
     defaults = {
         "OMP_NUM_THREADS": str(max(1, _cores() // ranks)),
-        # Threads that spin for longer slow a rank tenfold and more whenever another process takes one of its cores.
-        "GOMP_SPINCOUNT": "2000",
         # glibc would otherwise give each large tensor's pages back, and fault them in again on the next step.
         "MALLOC_MMAP_MAX_": "0",
         "MALLOC_TRIM_THRESHOLD_": "8000000000",
