@@ -29,6 +29,8 @@ _OPTIONS = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 8},
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA | {"head_dim": 16},
 }
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from lakemill_training.parallel.boxes import Box
 from lakemill_training.parallel.collectives import reduce_from
 from lakemill_training.parallel.mesh import Group
+from lakemill_training.parallel.products import linear
 from lakemill_training.parallel.projection import project, project_back
 
 
@@ -113,7 +114,7 @@ class RowParallelLinear(SplitLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.group.size == 1:
-            return F.linear(x, self.weight, self.bias)
+            return linear(x, self.weight, self.bias)
         total = project_back(x, self.weight, self.group, sequence=self.sequence)
         return total if self.bias is None else total + self.bias
 

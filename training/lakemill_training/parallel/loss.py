@@ -16,6 +16,7 @@ from torch.autograd import Function
 
 from lakemill_training.parallel.collectives import all_gather, all_reduce_, start_reduce_scatter
 from lakemill_training.parallel.mesh import Group
+from lakemill_training.parallel.products import add_product, product
 from lakemill_training.parallel.tiling import logit_rows
 
 _LOG2_E = 1 / math.log(2)
@@ -69,12 +70,9 @@ class OutputLoss:
         return ((log_sum - chosen.sum(0)) * counted).squeeze(1), factor * counted
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right`, in place where it can be. A sum of several products is kept in at least fp32."""
-    if total is None:
-        return left @ right
-    total = total.to(torch.promote_types(total.dtype, torch.float32))
-    return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
+def _logits(chunk: Tensor, weight: Tensor) -> Tensor:
+    """Id by id in memory, a CPU multiplies up to twice as fast. A GPU wants each token's logits together."""
+    return product(weight, chunk).T if chunk.itemsize > 2 else product(chunk, weight)
 
 
 class _ChunkedLoss(Function):
@@ -89,26 +87,23 @@ class _ChunkedLoss(Function):
             weight = F.pad(weight, (0, 0, 0, -ids % _ALIGNMENT))  # rows of zeros, whose logits stay zero
         # By the mean share of the vocabulary, since all ranks must cut alike.
         rows = -(-logit_rows(wanted.numel(), loss.vocab // loss.group.size, x.shape[-1], x.itemsize) // sharers.size)
-        scratch = x.new_empty(rows * sharers.size * len(weight))
         losses = x.new_empty(wanted.shape, dtype=exact)
         grad_x, grad_weight = torch.empty_like(held), None
         for start in range(0, len(held), rows):
             part = slice(start, start + rows)
             chunk = all_gather(held[part], sharers)
-            room = scratch[: len(chunk) * len(weight)]
-            # Id by id in memory, a CPU multiplies up to twice as fast. A GPU wants each token's logits together.
-            room = room.view(-1, len(chunk)).T if x.dtype == exact else room.view(len(chunk), -1)
-            logits = torch.mm(chunk, weight.T, out=room)
+            logits = _logits(chunk, weight)
             found, factor = loss.of_chunk(logits, ids, wanted[:, part].flatten())
             losses[:, part] = found.view(sharers.size, -1)
             if learning:
                 partial, scattering = (logits @ weight).mul_(factor), None
                 if sharers.size > 1:
                     partial, scattering = start_reduce_scatter(partial, sharers)
-                grad_weight = _add_product(grad_weight, logits.T, torch.mul(chunk, factor, out=torch.empty_like(chunk)))
+                grad_weight = add_product(grad_weight, logits.T, torch.mul(chunk, factor, out=torch.empty_like(chunk)))
                 if scattering:
                     scattering.wait()
                 grad_x[part] = partial
+            del logits  # so that the next chunk's take their place
         if grad_weight is not None:
             grad_x = grad_x if loss.sequence else all_reduce_(grad_x, loss.group)
             ctx.save_for_backward(grad_x.view(x.shape), grad_weight[:ids].to(x.dtype))

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
@@ -19,6 +18,7 @@ from lakemill_training.parallel.collectives import (
     start_reduce_scatter,
 )
 from lakemill_training.parallel.mesh import Group
+from lakemill_training.parallel.products import linear, product
 from lakemill_training.parallel.tiling import gathered_rows
 
 
@@ -41,13 +41,13 @@ class _Project(Function):
     def forward(ctx: Any, x: Tensor, group: Group, sequence: bool, bias: Tensor | None, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(x, *weights)
         ctx.group, ctx.sequence, ctx.biased = group, sequence, bias is not None
-        return F.linear(all_gather(x, group) if sequence else x, _joined(weights), bias)
+        return product(all_gather(x, group) if sequence else x, _joined(weights), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = (saved.to(grad.dtype) for saved in ctx.saved_tensors)  # they differ under autocast
         x, gathering = start_all_gather(x, ctx.group) if ctx.sequence else (x, None)
-        grad_x = grad @ _joined(weights)
+        grad_x = product(grad, _joined(weights).T)
         if gathering:
             gathering.wait()
             grad_x, summing = start_reduce_scatter(grad_x, ctx.group)
@@ -66,7 +66,7 @@ def project(
     weights, biases = [weight for weight, _ in layers], [bias for _, bias in layers if bias is not None]
     bias, tokens = _joined(biases) if biases else None, x.reshape(-1, x.shape[-1])
     if group.size == 1 and (len(layers) == 1 or torch.compiler.is_compiling()):
-        joined = F.linear(x, _joined(weights), bias)
+        joined = linear(x, _joined(weights), bias)
     elif group.size == 1 or not sequence:
         joined = _Project.apply(tokens, group, False, bias, *weights).view(*x.shape[:-1], -1)
     else:
@@ -81,10 +81,10 @@ def project(
 def project_back(x: Tensor, weight: Tensor, group: Group, *, sequence: bool) -> Tensor:
     """The sum of the ranks' products. With `sequence`, only this rank's part of the sequence."""
     if not sequence:
-        return reduce_from(F.linear(x, weight), group)
+        return reduce_from(linear(x, weight), group)
     if len(x) % group.size:
         raise ValueError(f"A sequence of {len(x)} cannot be split among {group.size} ranks.")
     tokens = x.reshape(group.size, -1, x.shape[-1])
     pieces = _cut(tokens, gathered_rows(tokens.shape[1], len(weight), group.size), 1)
-    totals = [reduce_from(F.linear(piece.flatten(0, 1), weight), group, sequence=True) for piece in pieces]
+    totals = [reduce_from(linear(piece.flatten(0, 1), weight), group, sequence=True) for piece in pieces]
     return _joined(totals).view(len(x) // group.size, *x.shape[1:-1], -1)
