@@ -16,10 +16,28 @@ from support import dense, layouts
 from support.processes import wait_for
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
-def test_onednn_gives_the_loss_and_gradients_of_the_dense_model(family, monkeypatch):
+@pytest.fixture
+def onednn(monkeypatch):
     monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
     monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 1)
+
+
+@pytest.mark.usefixtures("onednn")
+def test_a_program_may_still_take_second_derivatives_and_use_torch_func():
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(shape, generator=generator, requires_grad=True) for shape in [(5, 4), (3, 4)])
+
+    def derivatives(linear):
+        (first,) = torch.autograd.grad(linear(x, weight).sin().sum(), x, create_graph=True)
+        second = torch.autograd.grad(first.square().sum(), (x, weight))
+        return *second, torch.func.vmap(torch.func.grad(lambda row: linear(row, weight).sin().sum()))(x)
+
+    torch.testing.assert_close(derivatives(products.linear), derivatives(torch.nn.functional.linear))
+
+
+@pytest.mark.usefixtures("onednn")
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+def test_onednn_gives_the_loss_and_gradients_of_the_dense_model(family, monkeypatch):
     monkeypatch.setattr(products, "_ROWS", 100)
     monkeypatch.setattr(tiling, "_TOKENS", 12)
     model, train = dense.tiny(family), layouts.settings()

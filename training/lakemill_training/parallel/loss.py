@@ -16,7 +16,7 @@ from torch.autograd import Function
 
 from lakemill_training.parallel.collectives import all_gather, all_reduce_, start_reduce_scatter
 from lakemill_training.parallel.mesh import Group
-from lakemill_training.parallel.products import add_product, product
+from lakemill_training.parallel.products import add_product, linear
 from lakemill_training.parallel.tiling import logit_rows
 
 _LOG2_E = 1 / math.log(2)
@@ -72,7 +72,7 @@ class OutputLoss:
 
 def _logits(chunk: Tensor, weight: Tensor) -> Tensor:
     """Id by id in memory, a CPU multiplies up to twice as fast. A GPU wants each token's logits together."""
-    return product(weight, chunk).T if chunk.itemsize > 2 else product(chunk, weight)
+    return linear(weight, chunk).T if chunk.itemsize > 2 else linear(chunk, weight)
 
 
 class _ChunkedLoss(Function):

@@ -34,28 +34,31 @@ _LIBRARY.impl("product", _onednn, "CPU")
 _LIBRARY.impl("product", lambda x, weight, _bias: x.new_empty(*x.shape[:-1], len(weight)), "Meta")
 
 
-def by_onednn(x: Tensor, weight: Tensor) -> bool:
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         PREFERS_ONEDNN
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and x.numel() * len(weight) >= _FEWEST_MULTIPLICATIONS
         and not torch.is_autocast_enabled("cpu")
+        and not torch._C._are_functorch_transforms_active()
     )
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, without a gradient."""
-    return torch.ops.lakemill.product(x, weight, bias) if by_onednn(x, weight) else F.linear(x, weight, bias)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`."""
+    if not _suits_onednn(x, weight):
+        return F.linear(x, weight, bias)
+    return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else torch.ops.lakemill.product(x, weight, bias)
 
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """`total + left @ right`, in place where it can be. A sum of several products is kept in at least fp32."""
     if total is None:
-        return product(left, right.T)
-    if by_onednn(left, right.T):  # which cannot add in place
+        return linear(left, right.T)
+    if _suits_onednn(left, right.T):  # which cannot add in place
         for part, rows in zip(total.split(_ROWS), left.split(_ROWS), strict=True):
-            part.add_(product(rows, right.T))
+            part.add_(linear(rows, right.T))
         return total
     total = total.to(torch.promote_types(total.dtype, torch.float32))
     return total.addmm_(left, right) if total.dtype == left.dtype else total.add_(left @ right)
@@ -66,15 +69,10 @@ class _Linear(Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.biased = bias is not None
-        return product(x, weight, bias)
+        return linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), rows = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1])
         # The weight's gradient stays with MKL, which reads a transposed left side without copying it.
-        return product(grad, weight.T), rows.T @ x.reshape(len(rows), -1), rows.sum(0) if ctx.biased else None
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`."""
-    return _Linear.apply(x, weight, bias) if by_onednn(x, weight) else F.linear(x, weight, bias)
+        return linear(grad, weight.T), rows.T @ x.reshape(len(rows), -1), rows.sum(0) if ctx.biased else None

@@ -18,7 +18,7 @@ from lakemill_training.parallel.collectives import (
     start_reduce_scatter,
 )
 from lakemill_training.parallel.mesh import Group
-from lakemill_training.parallel.products import linear, product
+from lakemill_training.parallel.products import linear
 from lakemill_training.parallel.tiling import gathered_rows
 
 
@@ -41,13 +41,13 @@ class _Project(Function):
     def forward(ctx: Any, x: Tensor, group: Group, sequence: bool, bias: Tensor | None, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(x, *weights)
         ctx.group, ctx.sequence, ctx.biased = group, sequence, bias is not None
-        return product(all_gather(x, group) if sequence else x, _joined(weights), bias)
+        return linear(all_gather(x, group) if sequence else x, _joined(weights), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = (saved.to(grad.dtype) for saved in ctx.saved_tensors)  # they differ under autocast
         x, gathering = start_all_gather(x, ctx.group) if ctx.sequence else (x, None)
-        grad_x = product(grad, _joined(weights).T)
+        grad_x = linear(grad, _joined(weights).T)
         if gathering:
             gathering.wait()
             grad_x, summing = start_reduce_scatter(grad_x, ctx.group)
