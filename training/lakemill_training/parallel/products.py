@@ -24,7 +24,8 @@ _ROWS = 4096  # of a sum's term that exist at once
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    rows = torch.ops.mkldnn._linear_pointwise(x.reshape(-1, x.shape[-1]), weight, bias, "none", [], "")
+    return torch.ops.aten._unsafe_view(rows, (*x.shape[:-1], len(weight)))  # a view could not be summed in place
 
 
 # An operator of our own, since the compiler takes torch's for one whose weights never change.
