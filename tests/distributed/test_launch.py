@@ -17,7 +17,7 @@ from lakemill.indexed.plan import DataPlan
 from lakemill.storage import locate
 from lakemill.storage.artifacts import Trained
 from lakemill_training.checkpoint.store import CheckpointStore
-from lakemill_training.stages.running import PLAN
+from lakemill_training.data.planning import PLAN
 from support import training_stage
 from support.processes import kill_tree, wait_for
 from support.training_stage import stage

@@ -10,10 +10,10 @@ from lakemill.indexed.plan import DataPlan
 from lakemill.storage import locate
 from lakemill.storage.artifacts import Trained
 from lakemill_training.checkpoint.store import CheckpointStore
+from lakemill_training.data.planning import PLAN
 from lakemill_training.engine.trainer import Trainer
 from lakemill_training.models.huggingface.weights import PretrainedWeights
 from lakemill_training.parallel.mesh import Mesh
-from lakemill_training.stages.running import PLAN
 from support import layouts, training_stage
 from support.ranks import on_ranks
 from support.training_stage import stage

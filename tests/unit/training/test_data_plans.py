@@ -19,7 +19,7 @@ from lakemill.storage import locate
 from lakemill.storage.artifacts import Champion, Tokenized
 from lakemill_training.data import content
 from lakemill_training.data.mixture import describe
-from lakemill_training.data.planning import make_plan
+from lakemill_training.data.planning import PLAN, make_plan
 from lakemill_training.stages import running
 from support import training_stage
 from support.lineage import blank_record
@@ -115,12 +115,12 @@ def test_a_plan_does_not_depend_on_where_its_shards_lie_or_how_they_are_listed(t
     assert plan("a", "b").content_id == plan("d", "c").content_id
 
 
-def continued(folder, before, now, **options):
+def continued(folder, before, now, version=1, **options):
     old = [write_shard(folder / f"old-{name}", marked(*marks), name) for name, marks in before.items()]
     for shard in old:
         os.unlink(f"{shard.prefix}.bin")  # as gc may have
     data = Tokenized(tokenizer="", eod_id=EOD, vocab_size=257, shards=old)
-    parent = Champion(version=1, recipe={}, model_id="parent", export="", data=data)
+    parent = Champion(version=version, recipe={}, model_id="parent", export="", data=data)
     shards = [write_shard(folder / name, marked(*marks), name) for name, marks in now.items()]
     return plan_for(folder, shards, parent=parent, **options)[0]
 
@@ -140,6 +140,25 @@ def test_a_continued_run_reads_new_documents_and_replays_the_old_that_remain_by_
 def test_a_continued_run_copes_with_one_short_new_document_with_none_and_with_no_old(tmp_path, now, replay, new_share):
     plan = continued(tmp_path, {"docs": range(10)}, {"docs": now}, sources=sources(docs=1), retrain={"replay": replay})
     assert shares(plan, range(10, 14), range(10)) == [new_share, 1 - new_share]
+
+
+def replayed_marks(folder, version):
+    unchanged = {"docs": range(200)}
+    plan = continued(folder, unchanged, unchanged, version, sources=sources(docs=1))
+    return set(Samples(plan.streams, plan.seq_len, plan.seed, locate).read(range(20)).flat) - {EOD}
+
+
+def test_each_week_replays_other_samples_of_a_source_that_does_not_change(tmp_path):
+    first, again, second = (replayed_marks(tmp_path, version) for version in (1, 1, 2))
+    assert first == again
+    assert len(first & second) < len(first) / 2
+
+
+def test_a_continued_run_keeps_the_order_that_it_began_with(tmp_path):
+    week = (tmp_path, {"docs": range(10)}, {"docs": range(14)})
+    begun = continued(*week, sources=sources(docs=1)).model_copy(update={"seed": 0})  # as 0.1.0 planned it
+    (training_stage.context(tmp_path, []).work / PLAN).write_json(begun.model_dump(mode="json"))
+    assert continued(*week, sources=sources(docs=1)).content_id == begun.content_id
 
 
 INDEXED = {"sources": [{"name": "old", "indexed": "old"}], "tokenizer": {"from": "./tokenizer"}}

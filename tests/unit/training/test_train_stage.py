@@ -14,7 +14,7 @@ from lakemill.indexed.plan import DataPlan
 from lakemill.indexed.samples import Samples
 from lakemill.storage import locate
 from lakemill.storage.artifacts import Champion, Tokenized, Trained
-from lakemill_training.stages.running import PLAN
+from lakemill_training.data.planning import PLAN
 from support import training_stage
 from support.training_stage import stage
 

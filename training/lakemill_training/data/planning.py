@@ -19,6 +19,8 @@ from lakemill_training.data.content import open_verified
 from lakemill_training.data.inherited import hold_out_limits
 from lakemill_training.data.mixture import mix
 
+PLAN = "data_plan.json"  # in `context.work`
+
 
 def make_plan(context: StageContext, data: Tokenized, indexed: Mapping[str, str]) -> tuple[DataPlan, list[str]]:
     """Make the run's data plan, given each `indexed` source's content id. Also returns their held-out files."""
@@ -54,7 +56,17 @@ def make_plan(context: StageContext, data: Tokenized, indexed: Mapping[str, str]
 
     weights = {source.name: source.weight for source in config.sources}
     unlisted = dict.fromkeys([*new, *old])  # the tables may hold a source that has left the config
-    return mix(new, old, unlisted | weights, config.retrain.replay, config.train, validation), held_out_files
+    plan = mix(new, old, unlisted | weights, config.retrain.replay, config.train, validation)
+    return plan.model_copy(update={"seed": _order_seed(context)}), held_out_files
+
+
+def _order_seed(context: StageContext) -> int:
+    """Give each parent's child its own order, or a source that does not change would replay the same samples weekly."""
+    if context.parent is None:
+        return context.config.train.seed
+    if (begun := context.work / PLAN).exists():  # its checkpoints fit no other order, whichever release chose it
+        return DataPlan.model_validate(begun.read_json()).seed
+    return context.config.train.seed + context.parent.version
 
 
 def _parts(context: StageContext, shard: IndexedDataset, content_id: str, chosen: np.ndarray) -> list[Part]:

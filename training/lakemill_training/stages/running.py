@@ -18,7 +18,7 @@ from lakemill.storage.outcome import Outcome
 from lakemill_training.checkpoint.manifest import DIVERGED
 from lakemill_training.checkpoint.store import CheckpointStore, DamagedCheckpoint, SavedState
 from lakemill_training.data.mixture import describe
-from lakemill_training.data.planning import make_plan
+from lakemill_training.data.planning import PLAN, make_plan
 from lakemill_training.disk import writing_to
 from lakemill_training.engine.checks import check_batch, check_model
 from lakemill_training.engine.job import Job
@@ -35,7 +35,6 @@ from lakemill_training.sync.plan import plan_sync
 
 log = logging.getLogger(__name__)
 
-PLAN = "data_plan.json"  # in `context.work`
 _PERMIT = "permit.json"
 
 
