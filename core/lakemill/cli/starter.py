@@ -24,8 +24,8 @@ curate:
 {model}parallel: {{tensor: 1}}  # ranks that share each layer
 keep: {{versions: 3, auto_gc: true}}  # runs free the checkpoints and shards of older versions, which still load
 
-# Under Airflow (`lakemill up`), retrain on Mondays at 03:00 UTC:
-# retrain: {{schedule: "0 3 * * 1", mode: continue}}
+# Under Airflow (`lakemill up`), retrain on Mondays at 03:00 UTC. Continuing needs fewer tokens than starting afresh:
+# retrain: {{schedule: "0 3 * * 1", mode: continue, replay: 0.25}}
 """
 
 
