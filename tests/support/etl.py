@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -38,7 +39,10 @@ def documents(count, start=0):
 
 def addresses_served():
     """The addresses that this process's descendants listen on."""
-    sockets = [each for child in psutil.Process().children(recursive=True) for each in child.net_connections()]
+    sockets = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # an executor may be on its way out
+            sockets += child.net_connections()
     return {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
