@@ -29,6 +29,11 @@ class LoadedModel:
     def context(self) -> int:
         return int(getattr(self.model.config, "max_position_embeddings", None) or 2048)
 
+    @property
+    def tokenizer_config(self) -> dict[str, Any]:
+        """The part of a tokenizer_config.json that `ChatTemplate` needs."""
+        return {**self.tokenizer.special_tokens_map, "chat_template": self.tokenizer.chat_template}
+
 
 def load_model(
     ref: str, config: ConfigSource = None, *, device: str = "cpu", precision: Precision = "auto"

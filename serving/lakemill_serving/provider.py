@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from lakemill.chat.transcript import Message
 from lakemill.config import Config
 from lakemill.config.evaluation import Task
+from lakemill.errors import UsageError
 from lakemill.providers.serving import Continuation, Interpreter, LazyConfig, Serving
 from lakemill.storage.home import Home
 from lakemill.storage.suites import Suites, TaskSuite
@@ -21,6 +23,32 @@ class ServingProvider(Serving):
         loaded = load_model(ref, config, device=best_device())
         text = generate(loaded.model, loaded.tokenizer, prompt, max_tokens, temperature, seed)
         return Continuation(model=loaded.name, version=loaded.version, prompt=prompt, text=text)
+
+    def chat(
+        self,
+        ref: str,
+        config: LazyConfig,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int,
+        temperature: float,
+        seed: int,
+    ) -> Continuation:
+        from jinja2 import TemplateError
+
+        from lakemill_serving.devices import best_device
+        from lakemill_serving.lakemill_generation import NO_TEMPLATE, chat
+        from lakemill_serving.loading import load_model
+
+        loaded, turns = load_model(ref, config, device=best_device()), [each._asdict() for each in messages]
+        if not loaded.tokenizer.chat_template:
+            remedy = "Leave out --chat, or train it with a source of kind chat"
+            raise UsageError(f"{loaded.name} cannot chat: {NO_TEMPLATE}. {remedy}.")
+        try:
+            text = chat(loaded.model, loaded.tokenizer, turns, max_tokens, temperature, seed)
+        except TemplateError as error:
+            raise UsageError(f"The chat template of {loaded.name} refuses these messages: {error}") from None
+        return Continuation(model=loaded.name, version=loaded.version, prompt=messages[-1].content, text=text)
 
     def named_task(self, task: Task) -> TaskSuite:
         from lakemill_serving.evaluation.task_loading import named_task

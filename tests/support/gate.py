@@ -18,6 +18,8 @@ from lakemill.registry.model_records import write_model_record
 from lakemill.registry.registry import WEIGHTS
 from lakemill.storage.artifacts import Registered, Shard, Tokenized
 from lakemill.storage.outcome import Outcome
+from lakemill_serving.evaluation.held_out import Document
+from lakemill_serving.evaluation.scoring import score_documents
 from lakemill_serving.stages.promote import Promote
 from support.lineage import blank_record, open_registry
 from support.pipelines import paragraphs, write_documents
@@ -146,3 +148,7 @@ def failed(outputs):
 def check(outputs, name):
     [found] = [each for each in outputs["checks"] if each["name"] == name]
     return found
+
+
+def score_texts(loaded, texts, window):
+    return score_documents(loaded, [Document("", "", text) for text in texts], window)

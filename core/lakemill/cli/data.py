@@ -41,6 +41,7 @@ def preview(
     delimiter: Annotated[str, typer.Option(metavar="CHARACTER", help="For CSV.")] = "auto",
     quote: Annotated[str, typer.Option(metavar="CHARACTER", help="For CSV: around a cell, or none.")] = "auto",
     escape: Annotated[str, typer.Option(metavar="CHARACTER", help="For CSV: before an inner quote, or none.")] = "auto",
+    kind: Annotated[str, typer.Option(metavar="NAME", help="text, or chat for conversations.")] = "text",
     limit: LimitOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -53,14 +54,15 @@ def preview(
 
     texts = [text_field, *join] if join else text_field
     fields = {"text_field": texts, "id_field": id_field, "metadata": metadata or [], "where": where}
-    reading = {"format": format, "include": include or [], "encoding": encoding}
+    reading = {"kind": kind, "format": format, "include": include or [], "encoding": encoding}
     csv = {"delimiter": delimiter, "quote": quote, "escape": escape}
     try:
         source = Source.model_validate({"name": "preview", "path": "/", **fields, **reading, **csv})
     except ValidationError as error:
         problem = error.errors()[0]
         message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
-        raise UsageError(f"--{str(problem['loc'][0]).replace('_', '-')} {message}.") from None
+        subject = f"--{str(problem['loc'][0]).replace('_', '-')}" if problem["loc"] else "The file"
+        raise UsageError(f"{subject} {message}.") from None
     _print_rows(load_etl().preview(locate(file), source), limit, as_json)
 
 

@@ -1,5 +1,6 @@
 """Commands on the registry and its models."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -193,7 +194,7 @@ def export(
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(help="The text to continue.")],
+    prompt: Annotated[str, typer.Argument(help="The text to continue, or with --chat the question.")],
     model: ModelOption = "champion",
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 64,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
@@ -201,21 +202,22 @@ def generate(
     config: ConfigOption = DEFAULT_CONFIG,
     overrides: SetOption = None,
     as_json: JsonOption = False,
+    chat: Annotated[bool, typer.Option("--chat", help="Ask the prompt as a question, by the chat template.")] = False,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="With --chat, a system prompt.")] = None,
 ) -> None:
-    """Continue a prompt."""
+    """Continue a prompt, or answer it."""
+    from lakemill.chat.transcript import SYSTEM, USER, Message
     from lakemill.providers.loading import load_serving
 
+    if system is not None and not chat:
+        raise UsageError("--system is part of a conversation. Add --chat, or leave it out.")
+    messages = [*([] if system is None else [Message(SYSTEM, system)]), Message(USER, prompt)]
     with stdout_to_stderr():
-        result = load_serving().generate(
-            model,
-            lambda: open_home(config, overrides).config,
-            prompt,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            seed=seed,
-        )
+        serving, lazy = load_serving(), lambda: open_home(config, overrides).config
+        ask = partial(serving.chat, model, lazy, messages) if chat else partial(serving.generate, model, lazy, prompt)
+        result = ask(max_tokens=max_tokens, temperature=temperature, seed=seed)
     if as_json:
         print_json(result.model_dump())
     else:
         # A model may emit anything, a terminal's escape codes included.
-        print(prompt + "".join(c if c.isprintable() or c in "\n\t" else " " for c in result.text))
+        print(("" if chat else prompt) + "".join(c if c.isprintable() or c in "\n\t" else " " for c in result.text))

@@ -17,7 +17,7 @@ def serve(
     config: ConfigOption = DEFAULT_CONFIG,
     overrides: SetOption = None,
 ) -> None:
-    """Serve a model through OpenAI's completions API. An alias is followed as it moves."""
+    """Serve a model through OpenAI's chat and completions API. An alias is followed as it moves."""
     from lakemill.providers.loading import load_serving
 
     for override in overrides or ():

@@ -15,7 +15,9 @@ from pydantic import (
 from lakemill.config.filters import Boilerplate, Fineweb, UrlBlocklist
 from lakemill.config.filters import Gopher as Gopher
 from lakemill.config.quality import Quality
-from lakemill.config.section import Count, HubIdOrPath, Place, Positive, Section, Share, beside_config
+from lakemill.config.section import Count, HubIdOrPath, Place, Positive, Section, Share, as_place, beside_config
+
+PLAIN_TEMPLATE = "plain"
 
 
 def _as_key(value: Any) -> Any:
@@ -32,6 +34,12 @@ def _import_path(value: str, info: ValidationInfo) -> str:
         raise ValueError("should be module:function or file.py:function")
     file = beside_config(module if module.endswith(".py") else f"{module.replace('.', '/')}.py", info)
     return f"{file}:{function}" if module.endswith(".py") or os.path.isfile(file) else value
+
+
+def _plain_or_place(value: str, info: ValidationInfo) -> str:
+    if "{{" in value or "{%" in value:
+        raise ValueError("should be plain or a path. Save the template in a file, and name that")
+    return value if value == PLAIN_TEMPLATE else as_place(value, info)
 
 
 def _switched(value: Any) -> Any:
@@ -79,6 +87,11 @@ class Curate(Section):
     validation_fraction: Annotated[Share, Field(lt=1)] = 0.02
     """The share of documents that is [held out](curation.md#the-held-out-split)."""
 
+    def for_conversations(self) -> "Curate":
+        """Leave out the steps that judge or cut web pages: a conversation is short, and repeats its system prompt."""
+        filters = "none" if self.filters == "none" else "default"
+        return self.model_copy(update={"filters": filters, "boilerplate": None, "quality": None})
+
     def places(self) -> dict[str, str]:
         """List the files and folders that this names, by key."""
         found = {f"decontaminate[{number}]": file for number, file in enumerate(self.decontaminate)}
@@ -120,12 +133,12 @@ class SourceCuration(Section):
     def places(self) -> dict[str, str]:
         return _places(self.quality, self.blocklist)
 
-    def applied_to(self, shared: Curate) -> Curate:
+    def applied_to(self, shared: Curate, *, conversations: bool = False) -> Curate:
         changes = self.overrides()
         if self.quality and shared.quality and not self.quality.has_teacher:
             teacher = {key: getattr(shared.quality, key) for key in ("good", "bad", "model", "label")}
             changes["quality"] = self.quality.model_copy(update=teacher)
-        return shared.model_copy(update=changes)
+        return (shared.for_conversations() if conversations else shared).model_copy(update=changes)
 
 
 def _places(quality: Quality | None, blocklist: UrlBlocklist | None) -> dict[str, str]:
@@ -140,6 +153,8 @@ class Tokenizer(Section):
     from_: HubIdOrPath | None = Field(None, alias="from")
     """A Hugging Face id, or a folder or a `tokenizer.json` (local or `s3://`), to use in place of fitting. By default
     `model.from`."""
+    chat_template: Annotated[str, AfterValidator(_plain_or_place)] | None = None
+    """A [chat template](chat.md#templates) in place of a pretrained tokenizer's own: `plain`, or a Jinja file."""
     sample_megabytes: Positive = 32.0
     """How much of the train split it is fitted on, drawn from each source in proportion."""
     edition: Count = 1

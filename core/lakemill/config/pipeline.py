@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from lakemill.config.curation import Curate, Tokenizer
+from lakemill.config.curation import PLAIN_TEMPLATE, Curate, Tokenizer
 from lakemill.config.deployment import Aws, Cluster, Kubernetes
 from lakemill.config.evaluation import Evaluate, Gate
 from lakemill.config.operations import S3, Airflow, Keep, Mlflow, Retrain
@@ -85,23 +85,57 @@ class Config(Section):
                 raise ValueError(f"{key}.quality needs good, a file of at least {FEWEST_EXAMPLES} examples, or a model")
         return self
 
+    @model_validator(mode="after")
+    def _phases_name_sources(self) -> Self:
+        names = [source.name for source in self.sources]
+        for number, phase in enumerate(self.train.phases):
+            if unknown := [name for name in phase.weights or () if name not in names]:
+                raise ValueError(
+                    f'train.phases[{number}].weights names "{unknown[0]}", which is no source. Use: {", ".join(names)}'
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _template_has_a_tokenizer(self) -> Self:
+        if self.tokenizer.chat_template and self.fits_tokenizer:
+            raise ValueError(
+                "tokenizer.chat_template is for a pretrained tokenizer, and a fitted one gets its own. Remove it"
+            )
+        return self
+
+    @property
+    def fits_tokenizer(self) -> bool:
+        return not (self.tokenizer.from_ or self.model.from_)
+
+    @property
+    def chat_sources(self) -> list[str]:
+        return sorted(source.name for source in self.sources if source.kind == "chat")
+
+    @property
+    def masks_documents(self) -> bool:
+        """Whether training keeps some documents of a sequence apart."""
+        return bool(self.chat_sources) if self.train.mask_documents == "auto" else self.train.mask_documents
+
     def curation_of(self, source: Source) -> Curate:
-        return source.curate.applied_to(self.curate)
+        return source.curate.applied_to(self.curate, conversations=source.kind == "chat")
 
     def curation_places(self) -> dict[str, str]:
-        """List the files and folders that curation reads, other than the sources, by key."""
+        """List the files and folders that curation and tokenizing read, other than sources and a tokenizer, by key."""
         found = {f"curate.{key}": place for key, place in self.curate.places().items()}
         for number, source in enumerate(self.sources):
             found |= {f"sources[{number}].curate.{key}": place for key, place in source.curate.places().items()}
+        if (template := self.tokenizer.chat_template) and template != PLAIN_TEMPLATE:
+            found["tokenizer.chat_template"] = template
         return found
 
     def recipe(self) -> dict[str, Any]:
         """The settings that change the trained model, whatever the data. Newer keys at their defaults are absent."""
         own = {source.name: source.curate.hashed() for source in self.sources if source.curate.overrides()}
+        markers = {"turn_markers": True} if self.chat_sources and self.fits_tokenizer else {}
         return {
             "weights": {source.name: source.weight for source in self.sources},
             "curate": self.curate.hashed() | ({"sources": own} if own else {}),
-            "tokenizer": self.tokenizer.hashed(exclude={"max_lost_share"}),
+            "tokenizer": self.tokenizer.hashed(exclude={"max_lost_share"}) | markers,
             "model": self.model.hashed(),
             "train": self.train.recipe(),
         }

@@ -57,7 +57,7 @@ def beside_config(value: str, info: ValidationInfo) -> str:
     return os.path.abspath(folder / os.path.expanduser(value))
 
 
-def _place(value: str, info: ValidationInfo) -> str:
+def as_place(value: str, info: ValidationInfo) -> str:
     if not value.strip():
         raise ValueError("should be a path, and is empty")
     if re.match(r"s3://[^/]", value):
@@ -77,5 +77,5 @@ Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
 Share = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1)]
 Name = Annotated[str, AfterValidator(_name)]
-Place = Annotated[str, AfterValidator(_place)]  # an absolute path or an s3:// URI, once validated
+Place = Annotated[str, AfterValidator(as_place)]  # an absolute path or an s3:// URI, once validated
 HubIdOrPath = Annotated[str, Field(min_length=1), AfterValidator(_hub_id_or_path)]  # a path is absolute once validated

@@ -96,6 +96,8 @@ class Source(Section):
     indexed: Place | None = None
     """The prefix of [existing `.bin`/`.idx` files](indexed-datasets.md#existing-shards-as-a-source), which go straight
     to training."""
+    kind: Literal["text", "chat"] = "text"
+    """With `chat`, each row is a [conversation](chat.md#sources), and `text_field` is needed only for unusual names."""
     text_field: Text | Annotated[list[Text], Field(min_length=1)] = "text"
     """The field that holds the text, or several to join with a blank line. `a.b` is `b` inside `a`, and `a[0]` is a
     list's first item. Letter case and surrounding spaces matter only between two candidates."""
@@ -143,6 +145,19 @@ class Source(Section):
             raise ValueError("sets metadata or where, but indexed files hold only tokens")
         if self.indexed and self.curate.overrides():
             raise ValueError("sets curate, but indexed files hold only tokens")
+        return self
+
+    @model_validator(mode="after")
+    def _can_hold_conversations(self) -> Self:
+        if self.kind == "text":
+            return self
+        if self.indexed or (self.kafka and self.kafka.value == "text"):
+            lacking = "indexed files" if self.indexed else "a topic's text values"
+            raise ValueError(f"is of kind chat, which needs rows with fields, and {lacking} have none")
+        if not isinstance(self.text_field, str) and len(self.text_field) > 2:
+            raise ValueError("is of kind chat, so text_field names a list of messages, or else a prompt and a response")
+        if self.curate.boilerplate or self.curate.filters == "fineweb":
+            raise ValueError("is of kind chat, and boilerplate and fineweb would cut its turns. Remove that setting")
         return self
 
 

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from lakemill.config.section import Count, HubIdOrPath, Positive, Section, Share, Whole
 
 _BelowOne = Annotated[Share, Field(lt=1)]
+_Weight = Annotated[float, Field(ge=0)]
 
 # These change how the result is computed, stored or watched, and not the result.
 _MECHANICS = {
@@ -58,6 +59,19 @@ class Model(Section):
         return self
 
 
+class Phase(Section):
+    share: Annotated[Share, Field(gt=0)]
+    """The phase's share of the steps. The shares add up to 1."""
+    weights: dict[Annotated[str, BeforeValidator(str)], _Weight] | None = None
+    """The sources that it reads, each with its relative share of the samples. By default all, by their own weights."""
+
+    @model_validator(mode="after")
+    def _reads_something(self) -> Self:
+        if self.weights is not None and not any(self.weights.values()):
+            raise ValueError("gives no source a weight above 0")
+        return self
+
+
 class Train(Section):
     steps: Count = 200
     """The number of optimizer steps."""
@@ -70,6 +84,11 @@ class Train(Section):
     """The sequences in a step, over all ranks."""
     micro_batch: Count = 4
     """The sequences that a rank computes at once. Gradients accumulate over the rest."""
+    mask_documents: Literal["auto", True, False] = "auto"
+    """Keep attention and positions [within each document](chat.md#packing-and-masks) of a sequence. `auto` does so for
+    conversations, and not for text."""
+    phases: list[Phase] = []
+    """[Change the mixture](indexed-datasets.md#phases) as the run goes on."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """[`muon`](recipes.md#muon) updates the blocks' matrices, and leaves all else to AdamW."""
     lr: Positive = 3e-3
@@ -140,6 +159,12 @@ class Train(Section):
     def _has_one_length(self) -> Self:
         if self.epochs and "steps" in self.model_fields_set:
             raise ValueError("has both steps and epochs, which each give the run's length. Remove one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _phases_fill_the_run(self) -> Self:
+        if self.phases and abs((total := sum(phase.share for phase in self.phases)) - 1) > 0.011:  # 0.33 is a third
+            raise ValueError(f"has phases whose shares add up to {total:g}. Make them add up to 1")
         return self
 
     @model_serializer(mode="wrap")

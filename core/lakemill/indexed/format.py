@@ -14,6 +14,7 @@ import numpy as np
 
 MAGIC = b"MMIDIDX\0\0"
 VERSION = 1
+MASK = ".mask"  # ends the name of the file beside a shard of conversations: see `Shard`
 HEADER = struct.Struct("<9sQBQ")
 
 _COMMON = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 8: "<u2"}

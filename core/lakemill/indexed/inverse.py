@@ -4,13 +4,16 @@ from bisect import bisect_right
 
 import numpy as np
 
-from lakemill.indexed.order import Documents, Mixture, hashes
+from lakemill.indexed.packing import PackedOrder
 from lakemill.indexed.plan import DataPlan
+from lakemill.indexed.spans import Documents, hashes
 
 
 def draws_of(plan: DataPlan, stream: int, documents: Documents, chosen: np.ndarray) -> np.ndarray:
     """The draws that the run made of a stream and that hold a token of any chosen document, in rising order."""
     made, length, key = plan.draws()[stream], plan.seq_len, (plan.seed, documents.name)
+    if documents.packed:
+        return PackedOrder(stream, documents, length, plan.seed).draws_holding(chosen, made)
     lengths = documents.lengths.astype(np.int64)
     tokens, chosen = int(lengths.sum()), chosen[lengths[chosen] > 0]
 
@@ -40,7 +43,7 @@ def draws_of(plan: DataPlan, stream: int, documents: Documents, chosen: np.ndarr
 
 def step_of(plan: DataPlan, stream: int, draw: int) -> int:
     """Find the training step, counted from 1, that read a stream's draw."""
-    mixture = Mixture([each.weight for each in plan.streams])
+    mixture = plan.mixture()
     return bisect_right(
         range(plan.steps + 1), draw, key=lambda steps: mixture.counts(steps * plan.global_batch)[stream]
     )

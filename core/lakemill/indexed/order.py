@@ -1,92 +1,20 @@
 """Which tokens make up each sample: a pure function of the documents, the weights, the seed and the sample's number.
 
 A stream repeats its documents without end, shuffled anew for each epoch, and is cut into sequences that overlap by one
-token. The sequences that start in an epoch are shuffled too. Streams take turns in proportion to their weights.
+token. The sequences that start in an epoch are shuffled too. A stream of conversations is packed, and not cut.
 
 Stored plans are replayed through this module, so its results must never change. For that reason it shuffles by a hash
 of its own: numpy's generators may change between versions.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
-from lakemill.storage.hashing import digest
-
-
-class DocumentSpan(NamedTuple):
-    """A run of tokens from one document."""
-
-    stream: int
-    document: int  # its position among the stream's documents
-    start: int  # within the document
-    tokens: int
-    epoch: int
-
-
-class SpanColumns(NamedTuple):
-    """The spans of some samples of one stream, as columns, one sample after the other. A span may be empty."""
-
-    stream: int
-    rows: list[int]  # the samples' places among those that were asked for
-    documents: np.ndarray
-    starts: np.ndarray
-    tokens: np.ndarray
-    epochs: np.ndarray
-
-
-def hashes(numbers: np.ndarray, *key: str | int) -> np.ndarray:
-    """SplitMix64: a uint64 for each number, different for different numbers."""
-    bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(int(digest(key)[:16], 16))
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
-
-
-def _shuffled(count: int, *key: str | int) -> np.ndarray:
-    return np.argsort(hashes(np.arange(count), *key))
-
-
-class Mixture:
-    """Deals samples to streams as evenly as their weights allow, and answers for any sample without the ones before.
-
-    The first stream takes its share of all samples, the second its share of those that are left, and so on.
-    """
-
-    def __init__(self, weights: Sequence[float]) -> None:
-        exact = [Fraction(weight) for weight in weights]
-        self._shares = [(weight / sum(exact[i:])).as_integer_ratio() for i, weight in enumerate(exact)]
-
-    def _taken(self, stream: int, offered: int) -> int:
-        numerator, denominator = self._shares[stream]
-        return (2 * offered * numerator + denominator) // (2 * denominator)
-
-    def draw(self, sample: int) -> tuple[int, int]:
-        """The stream of a sample, and how many samples that stream gave before."""
-        stream = 0
-        while (before := self._taken(stream, sample)) == self._taken(stream, sample + 1):
-            stream, sample = stream + 1, sample - before
-        return stream, before
-
-    def counts(self, samples: int) -> list[int]:
-        """How many of the first `samples` samples each stream gives."""
-        counts: list[int] = []
-        for stream in range(len(self._shares)):
-            counts.append(self._taken(stream, samples - sum(counts)))
-        return counts
-
-
-@dataclass(frozen=True)
-class Documents:
-    """A stream's documents, as far as their order depends on them: no token is needed."""
-
-    name: str
-    weight: float
-    lengths: np.ndarray  # in tokens; their sum is above zero
+from lakemill.indexed.mixture import Mixture, PhasedMixture
+from lakemill.indexed.packing import PackedOrder
+from lakemill.indexed.spans import Documents, DocumentSpan, SpanColumns, shuffled
 
 
 class _StreamOrder:
@@ -100,7 +28,7 @@ class _StreamOrder:
         self._sequences = lru_cache(2)(self._shuffle_sequences)
 
     def _shuffle_documents(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        order = _shuffled(len(self._lengths), *self._key, "documents", epoch)
+        order = shuffled(len(self._lengths), *self._key, "documents", epoch)
         return order, np.cumsum(self._lengths[order])
 
     def _first_sequence(self, epoch: int) -> int:
@@ -108,11 +36,14 @@ class _StreamOrder:
 
     def _shuffle_sequences(self, epoch: int) -> np.ndarray:
         first = self._first_sequence(epoch)
-        return first + _shuffled(self._first_sequence(epoch + 1) - first, *self._key, "sequences", epoch)
+        return first + shuffled(self._first_sequence(epoch + 1) - first, *self._key, "sequences", epoch)
 
     def _position(self, draw: int) -> int:
         epoch = draw * self._seq_len // self._tokens
         return self._sequences(epoch).item(draw - self._first_sequence(epoch)) * self._seq_len
+
+    def tokens_in(self, draws: int) -> int:
+        return draws * self._seq_len
 
     def spans(self, draw: int) -> Iterator[DocumentSpan]:
         position = self._position(draw)
@@ -156,12 +87,21 @@ class SampleOrder:
     Samples are numbered from 0 over the whole run: step `s` takes the `s`th batch of them, on any layout.
     """
 
-    def __init__(self, streams: Sequence[Documents], seq_len: int, seed: int) -> None:
-        self._mixture = Mixture([stream.weight for stream in streams])
-        self._streams = [_StreamOrder(number, stream, seq_len, seed) for number, stream in enumerate(streams)]
+    def __init__(
+        self, streams: Sequence[Documents], seq_len: int, seed: int, mixture: PhasedMixture | None = None
+    ) -> None:
+        self._mixture = mixture or Mixture([stream.weight for stream in streams])
+        self._streams = [
+            (PackedOrder if stream.packed else _StreamOrder)(number, stream, seq_len, seed)
+            for number, stream in enumerate(streams)
+        ]
+
+    def tokens_read(self, samples: int) -> list[int]:
+        """Count the tokens that the first so many samples take from each stream. Padding is none."""
+        return [each.tokens_in(draws) for each, draws in zip(self._streams, self._mixture.counts(samples), strict=True)]
 
     def spans(self, sample: int) -> list[DocumentSpan]:
-        """Find a sample's `seq_len + 1` tokens in the documents: its inputs, and one more for the last target."""
+        """Find a sample's tokens in the documents. Text gives `seq_len` inputs, and one more for the last target."""
         stream, draw = self._mixture.draw(sample)
         return list(self._streams[stream].spans(draw))
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from lakemill.indexed.order import Mixture
+from lakemill.indexed.mixture import PhasedMixture
 from lakemill.storage.artifacts import Record
 from lakemill.storage.hashing import digest
 
@@ -17,6 +17,11 @@ class Part(Record):
     tokens: int  # in the chosen documents
     selection: str | None = None  # a .npy file of the chosen documents' numbers; None for all of them
     selection_id: str = ""
+    mask_id: str | None = None  # as in Shard
+
+    @property
+    def identity(self) -> list[str]:
+        return [self.content_id, self.selection_id, *filter(None, [self.mask_id])]
 
 
 class Stream(Record):
@@ -24,8 +29,19 @@ class Stream(Record):
 
     name: str  # seeds the stream's shuffle
     source: str
-    weight: float
+    weight: float  # in the first phase
     parts: list[Part]
+    padding: int = 0  # the positions that packing leaves empty in an epoch
+
+    @property
+    def packed(self) -> bool:
+        """Whether its documents are conversations."""
+        return any(part.mask_id for part in self.parts)
+
+    @property
+    def positions(self) -> int:
+        """The length of an epoch."""
+        return self.tokens + self.padding
 
     @property
     def tokens(self) -> int:
@@ -36,22 +52,33 @@ class Stream(Record):
         return self.name == self.source + REPLAY
 
 
+class LaterPhase(Record):
+    first_step: int
+    weights: list[float]  # of each stream
+
+
 class DataPlan(Record):
     seed: int
     seq_len: int
     global_batch: int
     steps: int
     streams: list[Stream]
-    validation: Stream | None = None
+    later_phases: list[LaterPhase] = []
+    validation: Stream | None = None  # of text
+    validation_chat: Stream | None = None
 
     @property
     def content_id(self) -> str:
-        """An id that two plans share exactly when each step of both reads the same tokens, wherever the files lie."""
-        streams = [
-            [stream.name, stream.weight, [[part.content_id, part.selection_id] for part in stream.parts]]
-            for stream in self.streams
-        ]
-        return digest([self.seed, self.seq_len, self.global_batch, streams])
+        """An id of what the steps read, wherever the files lie. Plans that share it differ only in length.
+
+        Their steps read the same tokens, up to where the first of them begins its second phase.
+        """
+        streams = [[stream.name, stream.weight, [part.identity for part in stream.parts]] for stream in self.streams]
+        return digest([self.seed, self.seq_len, self.global_batch, streams, *(p.weights for p in self.later_phases)])
+
+    def mixture(self) -> PhasedMixture:
+        later = [((phase.first_step - 1) * self.global_batch, phase.weights) for phase in self.later_phases]
+        return PhasedMixture([(0, [stream.weight for stream in self.streams]), *later])
 
     def samples(self, step: int) -> range:
         """The samples of a step, which counts from 1."""
@@ -59,7 +86,7 @@ class DataPlan(Record):
 
     def draws(self) -> list[int]:
         """How many samples each stream gives over the whole run."""
-        return Mixture([stream.weight for stream in self.streams]).counts(self.steps * self.global_batch)
+        return self.mixture().counts(self.steps * self.global_batch)
 
     def epochs(self) -> dict[str, float]:
         """For each source, the tokens read over the tokens that it has."""
@@ -67,5 +94,5 @@ class DataPlan(Record):
         held: Counter[str] = Counter()
         for stream, draws in zip(self.streams, self.draws(), strict=True):
             read[stream.source] += draws * self.seq_len
-            held[stream.source] += stream.tokens
+            held[stream.source] += stream.positions
         return {source: read[source] / held[source] for source in held}

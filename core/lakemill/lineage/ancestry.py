@@ -106,16 +106,17 @@ def _by_metadata(
 
 
 def _sources(home: Home, record: ModelRecord) -> dict[str, SourceUse]:
-    plan, uses = Replay(home, record).plan, {}
+    replay, uses = Replay(home, record), {}
+    plan, read = replay.plan, replay.tokens_read()
     for source in dict.fromkeys(stream.source for stream in plan.streams):
-        streams = [pair for pair in zip(plan.streams, plan.draws(), strict=True) if pair[0].source == source]
+        streams = [pair for pair in zip(plan.streams, read, strict=True) if pair[0].source == source]
         shards = [shard for shard in record.tokenized.shards if shard.source == source]
         trained = sum(shard.documents for shard in shards if shard.split == "train")
         uses[source] = SourceUse(
             documents=trained if shards else None,
             held_out_documents=sum(shard.documents for shard in shards) - trained if shards else None,
             tokens=sum(stream.tokens for stream, _ in streams),
-            consumed_tokens=sum(draws for _, draws in streams) * plan.seq_len,
+            consumed_tokens=sum(tokens for _, tokens in streams),
         )
     return uses
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from lakemill.errors import LakemillError
 from lakemill.indexed.inverse import draws_of, step_of
-from lakemill.indexed.order import Documents, SampleOrder
+from lakemill.indexed.order import SampleOrder
 from lakemill.indexed.plan import DataPlan, Part, Stream
 from lakemill.indexed.samples import StoredShard
 from lakemill.indexed.sidecars import Sidecars
+from lakemill.indexed.spans import Documents
 from lakemill.registry.model_records import ModelRecord
 from lakemill.storage.home import Home
 from lakemill.storage.records import DamagedFile, read_record
@@ -47,7 +48,7 @@ class Replay:
     def readings(self, step: int) -> Iterator[Reading]:
         streams = self.plan.streams
         opened = [self._open(stream) for stream in streams]
-        order = SampleOrder([documents for documents, _, _ in opened], self.plan.seq_len, self.plan.seed)
+        order = self._order(opened)
         for row, sample in enumerate(self.plan.samples(step)):
             position = 0
             for span in order.spans(sample):
@@ -57,10 +58,17 @@ class Replay:
                 yield Reading(row, position, stream.source, doc_id, f"{prefix}#{number}", span.start, span.tokens)
                 position += span.tokens
 
+    def tokens_read(self) -> list[int]:
+        """Count the tokens that the run took from each stream."""
+        plan = self.plan
+        if not any(stream.packed for stream in plan.streams):  # then no index has to be read
+            return [draws * plan.seq_len for draws in plan.draws()]
+        return self._order([self._open(stream) for stream in plan.streams]).tokens_read(plan.steps * plan.global_batch)
+
     def consumption(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
         """Yield each shard's prefix, and for its training documents their numbers, lengths and tokens consumed.
 
-        A sample's first token is not counted, since it is only an input: the counts add up to the model's tokens.
+        A text sample's first token is not counted, since it is only an input: the counts add up to the model's tokens.
         """
         return (each[1:] for each in self._consumption(inputs=False))
 
@@ -72,13 +80,14 @@ class Replay:
 
     def _consumption(self, *, inputs: bool) -> Iterator[tuple[Stream, str, np.ndarray, np.ndarray, np.ndarray]]:
         plan, opened = self.plan, [self._open(stream) for stream in self.plan.streams]
-        order = SampleOrder([documents for documents, _, _ in opened], plan.seq_len, plan.seed)
+        order = self._order(opened)
         consumed = [np.zeros(len(numbers), np.int64) for _, _, numbers in opened]
         samples = range(plan.steps * plan.global_batch)
         for start in samples[::_SAMPLES_AT_ONCE]:
             for spans in order.span_columns(samples[start : start + _SAMPLES_AT_ONCE]):
                 opens_sample = ((spans.tokens.cumsum() - spans.tokens) % (plan.seq_len + 1) == 0) & (spans.tokens > 0)
-                np.add.at(consumed[spans.stream], spans.documents, spans.tokens - (opens_sample & (not inputs)))
+                whole = inputs or plan.streams[spans.stream].packed
+                np.add.at(consumed[spans.stream], spans.documents, spans.tokens - (opens_sample & (not whole)))
         for stream, (documents, parts, numbers), counts in zip(plan.streams, opened, consumed, strict=True):
             for index, part in enumerate(stream.parts):
                 own = slice(*np.searchsorted(parts, [index, index + 1]))
@@ -107,12 +116,16 @@ class Replay:
                     chosen.append(first + np.flatnonzero(np.isin(numbers[first:stop], found)))
                 yield position, draws_of(self.plan, position, documents, np.concatenate(chosen))
 
+    def _order(self, opened: list[tuple[Documents, np.ndarray, np.ndarray]]) -> SampleOrder:
+        plan = self.plan
+        return SampleOrder([documents for documents, _, _ in opened], plan.seq_len, plan.seed, plan.mixture())
+
     def _open(self, stream: Stream) -> tuple[Documents, np.ndarray, np.ndarray]:
         """Return the stream's documents, and for each its part and its number in that part's shard."""
         chosen = [self._chosen(part) for part in stream.parts]
         parts = np.repeat(np.arange(len(chosen), dtype=np.int32), [len(numbers) for numbers, _ in chosen])
         numbers, lengths = map(np.concatenate, zip(*chosen, strict=True))
-        return Documents(stream.name, stream.weight, lengths), parts, numbers
+        return Documents(stream.name, stream.weight, lengths, stream.packed), parts, numbers
 
     def _chosen(self, part: Part) -> tuple[np.ndarray, np.ndarray]:
         if part.prefix in self._own:

@@ -1,7 +1,9 @@
 """`trace step`: the documents of one step, with the worst first."""
 
+import json
 import math
 from collections import defaultdict
+from itertools import islice
 from typing import Any
 
 from lakemill.errors import UsageError
@@ -11,6 +13,7 @@ from lakemill.lineage.replay import Reading, Replay
 from lakemill.registry.model_records import ModelRecord
 from lakemill.storage.artifacts import Record
 from lakemill.storage.home import Home
+from lakemill.storage.records import DamagedFile
 
 
 class TokenSpan(Record):
@@ -75,8 +78,18 @@ def _trace(home: Home, record: ModelRecord, replay: Replay, step: int) -> StepTr
         )
     documents.sort(key=lambda document: _severity(document.spans[0]), reverse=True)
     loss = None if stored is None else _finite(float(stored.mean(dtype=float)))
+    if record.recipe["train"].get("mask_documents") or any(stream.packed for stream in replay.plan.streams):
+        loss = _logged_loss(home, record, step)  # the samples count different numbers of targets
     spike, skipped = step in record.trained.spikes, step in record.trained.skipped_steps
     return StepTrace(step=step, loss=loss, spike=spike, skipped=skipped, documents=documents)
+
+
+def _logged_loss(home: Home, record: ModelRecord, step: int) -> float | None:
+    try:
+        with home.locate(record.trained.metrics).open() as lines:
+            return json.loads(next(islice(lines, step - 1, None))).get("loss")
+    except (FileNotFoundError, StopIteration, ValueError):
+        raise DamagedFile.at(record.trained.metrics) from None
 
 
 def _finite(loss: float) -> float | None:

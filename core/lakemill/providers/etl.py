@@ -37,6 +37,7 @@ class PreviewedDocument(TypedDict):
     origin: str
     text: str
     metadata: NotRequired[dict[str, Any]]
+    messages: NotRequired[list[dict[str, str]]]  # of a conversation
 
 
 class PreviewedReject(TypedDict):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from lakemill.chat.transcript import Message
 from lakemill.config import Config
 from lakemill.config.evaluation import Task
 from lakemill.storage.artifacts import Record
@@ -90,6 +91,19 @@ class Serving(Protocol):
         self, ref: str, config: LazyConfig, prompt: str, *, max_tokens: int, temperature: float, seed: int
     ) -> Continuation:
         """Continue a prompt with the model that `ref` names."""
+
+    @abstractmethod
+    def chat(
+        self,
+        ref: str,
+        config: LazyConfig,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int,
+        temperature: float,
+        seed: int,
+    ) -> Continuation:
+        """Have the model that `ref` names answer the last of some messages."""
 
     @abstractmethod
     def named_task(self, task: Task) -> TaskSuite:

@@ -40,7 +40,10 @@ class Artifact(Record):
 
 
 class Shard(Record):
-    """`prefix`.bin and .idx in Megatron's format, and `prefix`.ids: each document's `doc_id` as 16 raw bytes."""
+    """`prefix`.bin and .idx in Megatron's format, and `prefix`.ids: each document's `doc_id` as 16 raw bytes.
+
+    A shard of conversations also has `prefix`.mask: a byte for each token, 1 where the loss counts it.
+    """
 
     prefix: str
     source: str
@@ -48,6 +51,12 @@ class Shard(Record):
     documents: int
     tokens: int
     content_id: str  # digest([file_digest(.bin), file_digest(.idx)])
+    mask_id: str | None = None  # file_digest(.mask)
+
+    @property
+    def identity(self) -> list[str]:
+        """What training learns from it, wherever it lies."""
+        return [self.source, self.split, self.content_id, *filter(None, [self.mask_id])]
 
 
 class Curated(Artifact):
@@ -78,6 +87,8 @@ class FittedTokenizer(Artifact):
     tokenizer: str  # a tokenizer.json, alone in its folder with the other files that AutoTokenizer needs
     eod_id: int
     vocab_size: int  # the highest id, plus one
+    opening_ids: list[int] = []  # what it puts before every text, such as `<s>`
+    turn_end_id: int | None = None  # what its chat template puts after an answer
 
     def in_use(self) -> InUse:
         return InUse.of([self.tokenizer])
@@ -97,6 +108,14 @@ class Tokenized(FittedTokenizer):
 class Checkpoint(Record):
     step: int
     uri: str
+
+
+class ConversationCounts(Record):
+    """What training made of the train split of one chat source."""
+
+    used: int
+    too_long: int  # left out, since none is ever cut
+    longest: int  # in tokens
 
 
 class Trained(Artifact):
@@ -120,7 +139,7 @@ class Trained(Artifact):
     metrics: str  # JSON Lines, one line a step: `step`, and numbers by name
     loss: float  # the last step's
     parameters: int
-    tokens: int  # consumed, over all steps
+    tokens: int  # consumed, over all steps, without padding
     epochs: dict[str, float]
     checkpoints: list[Checkpoint]  # those that the keep rule left
     held_out_files: list[str] = []  # as in Curated, for `indexed` sources, which never pass through curation
@@ -132,6 +151,7 @@ class Trained(Artifact):
     parent_step: int | None = None  # of the parent's checkpoint that it began with; None for the parent's last
     skipped_steps: list[int] = []  # they read their batch, and changed nothing
     start: str | None = None  # in words, if it went on from the checkpoint of another run
+    conversations: dict[str, ConversationCounts] = {}  # by source
     warnings: list[str] = []
 
     def in_use(self) -> InUse:

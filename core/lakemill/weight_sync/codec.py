@@ -34,6 +34,7 @@ class PayloadMetadata(BaseModel, frozen=True):
     step: int
     config: dict[str, Any]  # config.json
     tokenizer: dict[str, Any]  # tokenizer.json
+    tokenizer_config: dict[str, Any] = {}  # for its chat template
 
 
 def encode(

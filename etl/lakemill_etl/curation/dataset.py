@@ -23,6 +23,7 @@ class CuratedSlice:
     text_bytes: int
     files: list[CuratedFile]  # by their lowest doc_id; a later curation's files overlap an earlier one's
     ids: tuple[str, str] = ALL_IDS
+    is_chat: bool = False  # the texts are transcripts
 
     def read(self) -> Iterator[pa.Table]:
         for group in self.file_groups():

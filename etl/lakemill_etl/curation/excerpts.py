@@ -6,11 +6,14 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakemill.chat.transcript import TURN_MARK, messages_in
 from lakemill.errors import LakemillError
 from lakemill_etl.curation.findings import ExampleRow
 from lakemill_etl.curation.redaction import redact
 from lakemill_etl.tables.parts import PartFile, read_part
 from lakemill_etl.tables.store import Tables
+
+_TURNS_SHOWN = 4
 
 
 def excerpts(tables: Tables, examples: Sequence[ExampleRow], length: int) -> dict[str, str]:
@@ -27,9 +30,18 @@ def excerpts(tables: Tables, examples: Sequence[ExampleRow], length: int) -> dic
     }
     shown = pa.array(quotes.values(), pa.large_string())
     shown = redact(shown) if tables.home.config.curate.redact_pii else shown
-    return {
-        name: text[:length] + "…" * (len(text) > length) for name, text in zip(quotes, shown.to_pylist(), strict=True)
-    }
+    return {name: _opening(text, length) for name, text in zip(quotes, shown.to_pylist(), strict=True)}
+
+
+def _opening(text: str, length: int) -> str:
+    """Cut a text short. Of a conversation, the first turns share the room, or a system prompt would take it all."""
+    if messages := messages_in(text):
+        shown = messages[:_TURNS_SHOWN]
+        lines = [
+            f"{role}: {_opening(content.replace(TURN_MARK, ' '), length // len(shown))}" for role, content in shown
+        ]
+        return "\n".join(lines + ["…"] * (len(messages) > len(shown)))
+    return text[:length] + "…" * (len(text) > length)
 
 
 def _search(tables: Tables, parts: Iterable[PartFile], doc_ids: set[str]) -> dict[str, bytes]:

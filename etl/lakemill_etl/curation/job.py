@@ -66,6 +66,7 @@ def curate(tables: Tables, materials: Materials, inputs: Inputs) -> tuple[Settle
 
 def _raw_files(home: Home, inputs: Inputs) -> list[RawFile]:
     keyed = {source.name for source in home.config.sources if source.kafka and source.kafka.keyed}
+    chat = home.config.chat_sources
     parts = [(name, part) for name in sorted(inputs.raw) for part in inputs.raw[name]]
     return [
         RawFile(
@@ -73,9 +74,10 @@ def _raw_files(home: Home, inputs: Inputs) -> list[RawFile]:
             source=name,
             location=home.locate(part.uri),
             size=part.size,
-            cached=home.cache / "examined" / digest(part.uri),
+            cached=home.cache / "examined" / digest([part.uri, "chat"] if name in chat else part.uri),
             ends=inputs.landed[name].ends,
             keyed=name in keyed,
+            is_chat=name in chat,
         )
         for number, (name, part) in enumerate(parts)
     ]

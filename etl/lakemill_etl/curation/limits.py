@@ -57,7 +57,8 @@ def losses(config: Config, findings: Findings, kept: Mapping[str, int], kept_byt
         if exact + near > rows / 2:
             remedy = "Check that its text_field is the right one, and that no other source has the same files."
             if near > exact:
-                setting = "curate.dedup: exact" if settings.boilerplate else "curate.boilerplate: true, or dedup: exact"
+                can_cut = source.kind == "text" and not settings.boilerplate
+                setting = "curate.boilerplate: true, or dedup: exact" if can_cut else "curate.dedup: exact"
                 remedy = f"If they only share a long header or template, set {setting}."
             yield f'Source "{name}" loses {exact + near:,} of its {rows:,} documents as duplicates. {remedy}'
         elif not kept.get(name):

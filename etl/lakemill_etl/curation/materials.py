@@ -90,6 +90,7 @@ class Materials:
                 evaluation_id=digest(texts),
                 blocklist=self.blocklists.get(name),
                 quality=scorers.get(name),
+                is_chat=name in self.config.chat_sources,
             )
             for name, settings in self.settings.items()
         }

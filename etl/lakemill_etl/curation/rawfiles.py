@@ -28,6 +28,7 @@ class RawFile:
     cached: Location  # how the names of its cache files begin
     ends: Mapping[str, int] | None  # topics: the offset of each partition at which this curation stops
     keyed: bool  # its messages replace earlier ones
+    is_chat: bool = False
 
     def rows(self) -> pa.Table:
         """Read all rows, each with its `file` and `row` number and a `reason`, which only tombstones have yet."""
@@ -42,7 +43,7 @@ class RawFile:
         return rows if self.ends is None else below(rows, self.ends)
 
     def annotations(self, doc_ids: pa.ChunkedArray) -> Annotations:
-        return Annotations(partial(read_part, self.location), len(doc_ids), self.cache(doc_ids))
+        return Annotations(partial(read_part, self.location), len(doc_ids), self.cache(doc_ids), self.is_chat)
 
     def cache(self, doc_ids: pa.ChunkedArray) -> FileCache:
         return FileCache(self.cached, hashlib.sha256(rules.id_bytes(doc_ids)).hexdigest())

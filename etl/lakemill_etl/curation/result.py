@@ -49,6 +49,7 @@ def curated_documents(home: Home, result: CurationResult) -> list[CuratedSlice]:
             split,
             size,
             [(home.locate(p.uri), p.id_range or ALL_IDS) for p in parts if p.partition == (source, split)],
+            is_chat=source in home.config.chat_sources,
         )
         for source, splits in sorted(result.text_bytes.items())
         for split, size in sorted(splits.items())

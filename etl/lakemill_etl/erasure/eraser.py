@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakemill.chat.transcript import messages_in
 from lakemill.errors import UsageError
 from lakemill.lineage.documents import DocumentRow
 from lakemill.lineage.erasures import Erasure, Selection, Selector
@@ -67,7 +68,8 @@ class IcebergEraser(TableEraser):
         return NearDuplicates([DocumentRow(**row) for row in near], only_of_first)
 
     def remove(self, erasure: Erasure, searched: Sequence[str]) -> None:
-        openings = (text[:200] for text in self._texts(erasure.doc_ids))
+        turns = ([content for _, content in messages_in(text)] or [text] for text in self._texts(erasure.doc_ids))
+        openings = (text[:200] for texts in turns for text in texts)
         erase_quotes(self._tables.home, Quotes([*searched, *openings, *self._metadata_texts(erasure.doc_ids)]))
         Purge(self._tables, erasure).run()
 

@@ -1,6 +1,7 @@
 """Counting an ingestion's rows, and judging whether it rejected too many."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -82,10 +83,15 @@ def check_field(config: Config, source: Source, tally: Tally, *, ever_found: boo
     """Refuse a text field that no record has, unless the records are strays among whole-file documents."""
     ever_found = ever_found or any(tally.reasons[reason] for reason in (*FOUND_BUT_UNUSABLE, ERASED))
     if not ever_found and tally.reasons["missing_field"] >= max(tally.accepted, 1):
-        raise UsageError(
-            f'No row of source "{source.name}" has its text field. {tally.examples["missing_field"][0]}. '
-            f"Set sources[{config.sources.index(source)}].text_field."
-        )
+        example, key = tally.examples["missing_field"][0], f"sources[{config.sources.index(source)}]"
+        lack = "holds a conversation" if source.kind == "chat" else "has its text field"
+        other = f" If its rows are conversations, set {key}.kind to chat." * suggests_chat(source.kind, example)
+        raise UsageError(f'No row of source "{source.name}" {lack}. {example}. Set {key}.text_field.{other}')
+
+
+def suggests_chat(kind: str, detail: str) -> bool:
+    """Whether the fields that a `missing_field` reject of a text source lists are those of a conversation."""
+    return kind == "text" and bool(re.search(r"found: .*\b(messages|conversations|instruction|prompt)\b", detail))
 
 
 def check_columns(config: Config, source: Source, tally: Tally, *, ever_found: Collection[str]) -> list[str]:

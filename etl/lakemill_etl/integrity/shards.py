@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from lakemill.indexed.doc_ids import DOC_ID, read_doc_ids
-from lakemill.indexed.format import index_bytes
+from lakemill.indexed.format import MASK, index_bytes
 from lakemill.pipeline.results import StoredResults
 from lakemill.registry.model_records import ModelRecord, all_model_records, record_file, records_in_use
 from lakemill.storage.artifacts import Shard, Tokenized
@@ -20,6 +20,8 @@ from lakemill_etl.curation.dataset import ALL_IDS, CuratedSlice
 from lakemill_etl.tables.store import Tables
 from lakemill_etl.tokenizing.earlier import SUFFIXES, WrittenShard
 from lakemill_etl.tokenizing.shards import ShardTask, write_shard
+
+_FREED = (".bin", MASK)  # by `gc`, since lineage does without them
 
 
 def problems(stored: StoredResults, survey: Survey) -> Iterator[Problem]:
@@ -41,10 +43,12 @@ def _flaws(survey: Survey, shard: Shard, result: Tokenized, *, needs_tokens: boo
     token_bytes = 2 if result.vocab_size <= 1 << 16 else 4
     sizes = (shard.tokens * token_bytes, index_bytes(shard.documents), shard.documents * DOC_ID.itemsize)
     found = {suffix: survey.flaw(shard.prefix + suffix, size) for suffix, size in zip(SUFFIXES, sizes, strict=True)}
+    if shard.mask_id:
+        found[MASK] = survey.flaw(shard.prefix + MASK, shard.tokens)
     flaws = {
         suffix: flaw
         for suffix, flaw in found.items()
-        if flaw and (needs_tokens or (suffix, flaw) != (".bin", "missing"))
+        if flaw and (needs_tokens or suffix not in _FREED or flaw != "missing")
     }
     if not flaws and needs_tokens and survey.depth == Depth.DEEP:  # an erasure changes the tokens of the others
         files = [survey.home.locate(shard.prefix + suffix) for suffix in SUFFIXES]
@@ -53,6 +57,8 @@ def _flaws(survey: Survey, shard: Shard, result: Tokenized, *, needs_tokens: boo
             flaws[".bin"] = "changed"
         elif np.any(doc_ids[1:] < doc_ids[:-1]):
             flaws[".ids"] = "changed"
+        elif shard.mask_id and stream_digest(survey.home.locate(shard.prefix + MASK)) != shard.mask_id:
+            flaws[MASK] = "changed"
     return flaws
 
 
@@ -64,7 +70,7 @@ def _mend(stored: StoredResults, shard: Shard, suffix: str, repairs: Repairs) ->
     for file, manifest in stored.manifests():
         if shard in manifest.outcome.read(Tokenized).shards:
             file.delete()
-    for record in models if suffix != ".bin" else ():
+    for record in models if suffix not in _FREED else ():
         unusable = record_file(home, record.model_id)
         assert unusable
         model = f"version {record.version}" if record.version else f"model {record.model_id}"
@@ -81,7 +87,7 @@ def _write_again(home: Home, record: ModelRecord, shard: Shard) -> bool:
         return False
     parts = [part for part in tables.parts(curated, record.curated.snapshot_id) if part.partition == _group(shard)]
     files = [(home.locate(part.uri), part.id_range or ALL_IDS) for part in parts]
-    whole = CuratedSlice(*_group(shard), 0, files)
+    whole = CuratedSlice(*_group(shard), 0, files, is_chat=bool(shard.mask_id))
     peers = [each for each in record.tokenized.shards if _group(each) == _group(shard)]  # in order of doc_id
     first = sum(each.documents for each in peers[: peers.index(shard)])
     try:
@@ -94,9 +100,9 @@ def _write_again(home: Home, record: ModelRecord, shard: Shard) -> bool:
             tokenizer = record.tokenized
             task = ShardTask(documents, tokenizer, home.locate(tokenizer.tokenizer), home.locate(scratch), False, [])
             written = write_shard(task)
-            if not isinstance(written, WrittenShard) or written.shard.content_id != shard.content_id:
+            if not isinstance(written, WrittenShard) or written.shard.identity != shard.identity:
                 return False
-            for suffix in SUFFIXES:
+            for suffix in (*SUFFIXES, MASK) if shard.mask_id else SUFFIXES:
                 copy_file(home.locate(written.shard.prefix + suffix), home.locate(shard.prefix + suffix))
     except (DamagedFile, FileNotFoundError):
         return False

@@ -7,8 +7,10 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
+from lakemill.chat.transcript import as_transcript
 from lakemill_etl.readers import metadata
 from lakemill_etl.readers.comparing import Number, Unclear
+from lakemill_etl.readers.conversations import SHAPES, NoConversation
 from lakemill_etl.readers.rows import (
     Lacking,
     NotMatching,
@@ -88,6 +90,8 @@ def from_record(position: int, record: Any, options: ReadOptions, names: Sequenc
         return document(position, text, as_key(key), options)
     if key is ABSENT and options.id_field:
         key = lookup(dict(options.folder_columns), options.id_field)
+    if options.kind == "chat":
+        return _conversation(position, record, as_key(key), options, names)
     values, lacking = _values(record, options.columns, options, names)
     if left_out := _unless_matching(position, values, lacking, options):
         return left_out
@@ -99,6 +103,8 @@ def from_record(position: int, record: Any, options: ReadOptions, names: Sequenc
 
 def from_text(position: int, text: Any, columns: Mapping[str, Any], options: ReadOptions) -> ParsedRow:
     """Make a row of a text that is no field, such as a page's. `where` and `metadata` see `columns`, and `text`."""
+    if options.kind == "chat":
+        return Reject(position, "not_a_conversation", "this format holds only text; give it a source of kind text")
     key = as_key(lookup(columns, options.id_field or DEFAULT_ID_FIELD))
     if not (options.metadata or options.where):
         return document(position, text, key, options)
@@ -115,6 +121,23 @@ def missing(position: int, names: Sequence[str], options: ReadOptions) -> Reject
 def listed(names: Sequence[str]) -> str:
     shown = [printable(name[:60]) for name in names[:_NAMES_SHOWN]] + ["..."] * (len(names) > _NAMES_SHOWN)
     return ", ".join(shown) or "none"
+
+
+def _conversation(
+    position: int, record: dict[str, Any], key: str | None, options: ReadOptions, names: Sequence[str] | None
+) -> ParsedRow:
+    values, lacking = _values(record, options.metadata + options.where_columns, options, names)
+    if left_out := _unless_matching(position, values, lacking, options):
+        return left_out
+    found = {field: value for field in options.text_fields if (value := lookup(record, field)) is not ABSENT}
+    try:
+        messages = options.shape.messages_of(found)
+    except NoConversation as flaw:
+        return Reject(position, *flaw.args)
+    if messages is None:
+        wanted = SHAPES if options.text_field == "text" else " and ".join(options.shape.fields[1:])
+        return Reject(position, "missing_field", f"no {wanted} (found: {listed(names or list(map(str, record)))})")
+    return _described(document(position, as_transcript(messages), key, options), values, lacking, options)
 
 
 @cache

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from lakemill.config.sources import Ingest, Source
 from lakemill.storage.hashing import digest
 from lakemill_etl.readers.comparing import Number as Number
+from lakemill_etl.readers.conversations import ChatFields
 
 if TYPE_CHECKING:
     from lakemill_etl.readers.conditions import Condition
 
 MEGABYTE = 1_000_000
 WHOLE_FILE = 0  # the position of a row that is its whole file; lines and rows count from 1
-FOUND_BUT_UNUSABLE = ("null_text", "empty_text", "not_a_string")  # reasons which show that the text field exists
+# The reasons which show that the text field exists.
+FOUND_BUT_UNUSABLE = ("null_text", "empty_text", "not_a_string", "unknown_role", "no_answer", "unsupported")
 # The first release hashed these options even at their defaults, and ledgers hold those hashes.
 _ALWAYS_HASHED = ("text_field", "id_field", "format", "encoding", "delimiter")
 _ALWAYS_HASHED_LIMITS = ("max_document_bytes", "max_nesting", "max_expansion")
@@ -36,6 +38,7 @@ class ReadOptions:
     quote: str = "auto"
     escape: str = "auto"
     max_parse_seconds: float = Ingest().max_parse_seconds
+    kind: str = "text"
     folder_columns: tuple[tuple[str, Any], ...] = ()  # what all of one file's rows share, such as partition values
 
     @classmethod
@@ -57,6 +60,7 @@ class ReadOptions:
             source.quote,
             source.escape,
             limits.max_parse_seconds,
+            source.kind,
         )
         options.condition  # noqa: B018
         return options
@@ -70,7 +74,14 @@ class ReadOptions:
 
     @cached_property
     def text_fields(self) -> tuple[str, ...]:
+        """The fields that a document is made of. A conversation has only some of them."""
+        if self.kind == "chat":
+            return self.shape.fields
         return (self.text_field,) if isinstance(self.text_field, str) else self.text_field
+
+    @cached_property
+    def shape(self) -> ChatFields:
+        return ChatFields.named(self.text_field)
 
     @property
     def condition(self) -> "Condition | None":
@@ -93,7 +104,8 @@ class ReadOptions:
     def is_plain(self) -> bool:
         """Whether a row needs only one text field and its own key, so that a reader may take a short cut."""
         has_folder_key = any(name == self.id_field for name, _ in self.folder_columns)
-        return isinstance(self.text_field, str) and not (self.metadata or self.where or has_folder_key)
+        is_one_text = self.kind == "text" and isinstance(self.text_field, str)
+        return is_one_text and not (self.metadata or self.where or has_folder_key)
 
     @property
     def max_row_bytes(self) -> int:

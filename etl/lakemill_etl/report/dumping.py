@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lakemill.chat.transcript import messages_in
 from lakemill.errors import UsageError
 from lakemill.storage.home import Home
 from lakemill_etl.readers.metadata import decoded
@@ -21,5 +22,12 @@ def dump(home: Home, name: str) -> Iterator[dict[str, Any]]:
     table = tables.find(name)
     for part in tables.parts(table) if table else []:
         for rows in read_part(home.locate(part.uri), columns):
-            for row in rows.to_pylist():
-                yield row | {"metadata": decoded(row["metadata"])} if "metadata" in row else row
+            yield from map(_shown, rows.to_pylist())
+
+
+def _shown(row: dict[str, Any]) -> dict[str, Any]:
+    if "metadata" in row:
+        row["metadata"] = decoded(row["metadata"])
+    if messages := messages_in(row.get("text") or ""):
+        row["messages"] = [message._asdict() for message in messages]
+    return row

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Iterator
 
+from lakemill.chat.transcript import messages_in
 from lakemill.errors import UsageError
 from lakemill.providers.etl import PreviewedDocument, PreviewedReject
 from lakemill.storage import Location
-from lakemill_etl.ingestion.outcome import Tally
+from lakemill_etl.ingestion.outcome import Tally, suggests_chat
 from lakemill_etl.ingestion.table_folders import TableFormat, table_at
 from lakemill_etl.readers import metadata, read_file
 from lakemill_etl.readers.fields import listed
@@ -98,7 +99,8 @@ def _require_fields(file: Location, rows: list[ParsedDocument | Reject], tally: 
     absent = [row.detail for row in rows if isinstance(row, Reject) and row.reason == "missing_field"]
     if absent and all(isinstance(row, Reject) and row.reason not in FOUND_BUT_UNUSABLE for row in rows):
         details = ", and ".join(list(dict.fromkeys(absent))[:3])
-        raise UsageError(f"{file} has {details}. Name the text field with --text-field.")
+        other = " For conversations, give --kind chat." * suggests_chat(options.kind, details)
+        raise UsageError(f"{file} has {details}. Name the text field with --text-field.{other}")
     for flag, columns in (
         ("where", options.where_columns),
         ("text-field", options.text_fields),
@@ -120,4 +122,6 @@ def _shown(row: ParsedDocument | Reject, name: str | None) -> PreviewedDocument 
     shown = PreviewedDocument(doc_id=row.doc_id, key=key_of(row, name), origin=place, text=row.utf8.decode())
     if row.metadata is not None:
         shown["metadata"] = metadata.decoded(row.metadata)
+    if messages := messages_in(shown["text"]):
+        shown["messages"] = [message._asdict() for message in messages]
     return shown

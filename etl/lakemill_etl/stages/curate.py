@@ -57,6 +57,7 @@ class CurateDocuments(CachedStage[CurationInputs]):
             "documents": {name: source.content_id for name, source in _landed(context).items()},
             "keyed": sorted(source.name for source in config.sources if source.kafka and source.kafka.keyed),
             "curate": settings_identity(config.curate) | by_content | {key: v for key, v in newer.items() if v},
+            **({"chat": config.chat_sources} if config.chat_sources else {}),
             "rules": [1, text_version(config.curate.redact_pii)],
         }
 

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 from tokenizers import Tokenizer
 
+from lakemill.chat.encoding import opening_ids
+from lakemill.chat.transcript import TURN_MARK
 from lakemill.config import Config
 from lakemill.errors import LakemillError, UsageError
 from lakemill.pipeline.results import StoredResults
@@ -19,7 +21,9 @@ from lakemill.storage.problems import Problem, Survey
 from lakemill_etl.curation.dataset import CuratedSlice
 from lakemill_etl.curation.result import CurationResult, curated_documents
 from lakemill_etl.readers.rows import MEGABYTE
-from lakemill_etl.tokenizing.folder import TokenizerFiles, fit, take
+from lakemill_etl.tokenizing import conversations
+from lakemill_etl.tokenizing.folder import TokenizerFiles, fit
+from lakemill_etl.tokenizing.pretrained import configured
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +44,20 @@ class FitTokenizer(CachedStage[str | None]):
 
     def pin(self, home: Home) -> str | None:
         """Return the content id of the configured tokenizer, if there is one."""
-        if given := _given(home.config):
+        config = home.config
+        if given := configured(config):
+            if config.chat_sources:
+                conversations.check_template(given, _name(config), config.chat_sources[0])
             return given.content_id
         if all(source.indexed for source in home.config.sources):
             raise UsageError(
                 "Indexed sources hold no text to fit a tokenizer on. Set tokenizer.from to the one they used."
             )
         return None
+
+    def warnings(self, home: Home, pinned: str | None) -> list[str]:
+        given = configured(home.config) if home.config.chat_sources else None
+        return list(conversations.template_warnings(given, _name(home.config))) if given else []
 
     def identity(self, context: StageContext[str | None]) -> dict[str, Any]:
         # A parent's tokenizer was stored under the parent's settings.
@@ -57,20 +68,24 @@ class FitTokenizer(CachedStage[str | None]):
 
     def run(self, context: StageContext[str | None]) -> Outcome:
         settings = context.config.tokenizer
-        files, verb = (
-            (_inherited(context), "kept from the champion") if context.parent else (_given(context.config), "taken")
-        )
+        files = _inherited(context) if context.parent else configured(context.config)
+        verb = "kept from the champion" if context.parent else "taken"
         if files is None:
             curated = curated_documents(context.home, context.result(CurationResult))
             train = [group for group in curated if group.split == "train"]
-            files, verb = fit(_sample(train, settings.sample_megabytes * MEGABYTE), settings.vocab_size), "fitted"
+            sample = _sample(train, settings.sample_megabytes * MEGABYTE)
+            files, verb = fit(sample, settings.vocab_size, chat=bool(context.config.chat_sources)), "fitted"
         elif not context.parent and files.content_id != context.pinned:
             raise LakemillError("The configured tokenizer changed after this run began. Start a new run.")
+        elif context.parent and context.config.chat_sources:
+            conversations.check_template(files, f"version {context.parent.version}", context.config.chat_sources[0])
         tokenizer = Tokenizer.from_buffer(files.model)
         result = TokenizerResult(
             tokenizer=files.write(context.attempt / "tokenizer").uri,
             eod_id=tokenizer.token_to_id(files.end_token),
             vocab_size=max(tokenizer.get_vocab().values()) + 1,
+            opening_ids=opening_ids(tokenizer),
+            turn_end_id=conversations.turn_end(files),
             inherited=context.parent is not None,
         )
         if verb == "fitted" and result.vocab_size < settings.vocab_size:
@@ -93,19 +108,26 @@ class FitTokenizer(CachedStage[str | None]):
         try:
             if TokenizerFiles.read(file).content_id == outcome.content_id:
                 return True
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError, KeyError, AttributeError):  # the others, if its config is damaged
             pass
         log.warning("%s is missing or has been changed, so the tokenizer is made again.", file)
         return False
 
 
-def _given(config: Config) -> TokenizerFiles | None:
-    if config.tokenizer.from_:
-        return take(config.tokenizer.from_, "tokenizer.from", config.s3)
-    return take(config.model.from_, "model.from", config.s3) if config.model.from_ else None
+def _name(config: Config) -> str:
+    return config.tokenizer.from_ or config.model.from_ or "the tokenizer"
 
 
 def _inherited(context: StageContext[str | None]) -> TokenizerFiles:
+    """Give the parent's tokenizer, or the configured one if that has the same ids: it may have gained a template."""
+    theirs = _of_parent(context)
+    if context.pinned in (None, theirs.content_id):
+        return theirs
+    given = configured(context.config)
+    return given if given and given.content_id == context.pinned and given.has_ids_of(theirs) else theirs
+
+
+def _of_parent(context: StageContext[str | None]) -> TokenizerFiles:
     assert context.parent
     for file in (context.parent.data.tokenizer, f"{context.parent.export}/tokenizer.json"):
         try:
@@ -126,6 +148,7 @@ def _sample(groups: list[CuratedSlice], budget: float) -> Iterator[str]:
             left = budget * group.text_bytes / total
             for text in (text for rows in group.read() for text in rows["text"].to_pylist()):
                 text = text[:_SAMPLED_CHARACTERS]
+                text = text.replace(TURN_MARK, "\n") if group.is_chat else text  # the roles' names get tokens too
                 # Merging slows with the length of a word, and some text has no spaces.
                 yield _LONG_RUN.sub(lambda run: "\n".join(re.findall(r"\S{1,1000}", run[0])) or " ", text)
                 if (left := left - len(text.encode())) <= 0:

@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any, ClassVar
 
 from pydantic import ValidationError
 
+from lakemill.errors import UsageError
+from lakemill.indexed.format import MASK
 from lakemill.pipeline.results import StoredResults
 from lakemill.pipeline.stage import CachedStage, Erasing, StageContext
 from lakemill.storage import Location
@@ -21,8 +24,10 @@ from lakemill_etl.curation.result import CurationResult, curated_documents
 from lakemill_etl.erasure.shards import erase_from_shards
 from lakemill_etl.spark.jobs import run_each
 from lakemill_etl.tokenizing import loss
+from lakemill_etl.tokenizing.conversations import why_refused
 from lakemill_etl.tokenizing.earlier import SUFFIXES, WrittenShard
 from lakemill_etl.tokenizing.encoders import FastokensMismatch
+from lakemill_etl.tokenizing.folder import TokenizerFiles
 from lakemill_etl.tokenizing.shards import ShardTask, write_shard
 
 log = logging.getLogger(__name__)
@@ -56,6 +61,7 @@ class Tokenize(CachedStage[None]):
         return {
             "documents": context.content_id(Curated),
             "tokenizer": context.content_id(FittedTokenizer),
+            **({"chat": chat} if (chat := context.config.chat_sources) else {}),
         }
 
     def run(self, context: StageContext[None]) -> Outcome:
@@ -68,13 +74,15 @@ class Tokenize(CachedStage[None]):
                 last = stored
         groups = curated_documents(context.home, context.result(CurationResult))
         lost = loss.measure(context.home.locate(context.result(FittedTokenizer).tokenizer).read_bytes(), groups)
-        for warning in (warnings := loss.check(lost, context.config.tokenizer.max_lost_share)):
-            log.warning("%s", warning)
+        warnings = loss.check(lost, context.config.tokenizer.max_lost_share)
         written, unfaithful = _write(context, groups, last)
         if unfaithful:  # one sample is enough to doubt every shard, old or new
             last = _LastTokenization(recipe=last.recipe, unfaithful=unfaithful)
             context.attempt.delete()
             written, _ = _write(context, groups, last)
+        warnings += _refusals(context, groups, written)
+        for warning in warnings:
+            log.warning("%s", warning)
         with suppress(FileNotFoundError):  # the cache may be deleted at any moment
             memory.write_bytes(last.model_copy(update={"shards": written}).model_dump_json().encode())
 
@@ -84,7 +92,7 @@ class Tokenize(CachedStage[None]):
         sizes, tokenizer = [each.sizes for each in written], context.result(FittedTokenizer).model_dump()
         return Outcome.of(
             TokenizingResult(**tokenizer, shards=shards, sizes=sizes, lost=lost, warnings=warnings),
-            content_id=digest([tokenizer_id, [(shard.source, shard.split, shard.content_id) for shard in shards]]),
+            content_id=digest([tokenizer_id, [shard.identity for shard in shards]]),
             summary=f"{summary} ({reused} reused)" if reused else summary,
         )
 
@@ -97,7 +105,7 @@ class Tokenize(CachedStage[None]):
         attempts = {shard.prefix.rsplit("/", 3)[0] for shard in result.shards}
         stored = {info.uri: info.size for attempt in attempts for info in context.home.locate(attempt).walk()}
         for shard, sizes in zip(result.shards, result.sizes, strict=True):
-            for suffix, size in zip(SUFFIXES, sizes, strict=True):
+            for suffix, size in [*zip(SUFFIXES, sizes, strict=True), *[(MASK, shard.tokens)] * bool(shard.mask_id)]:
                 if stored.get(shard.prefix + suffix) != size:
                     log.warning("%s%s is missing or cut short, so tokenizing runs again.", shard.prefix, suffix)
                     return False
@@ -110,7 +118,7 @@ class Tokenize(CachedStage[None]):
 
     def bulk(self, part: Location) -> Iterator[Location]:
         """Yield the token files: lineage needs only each document's id and length."""
-        return (part.at(file.uri) for file in part.walk() if file.uri.endswith(".bin"))
+        return (part.at(file.uri) for file in part.walk() if file.uri.endswith((".bin", MASK)))
 
     def erase(self, stored: StoredResults, erasing: Erasing) -> None:
         erase_from_shards(stored, erasing.doc_ids)
@@ -138,6 +146,26 @@ def _write(
     results = run_each(context.config.spark, "Tokenizing", write_shard, tasks)
     unfaithful = next((str(result) for result in results if isinstance(result, FastokensMismatch)), None)
     return [result for result in results if isinstance(result, WrittenShard)], unfaithful
+
+
+def _refusals(context: StageContext[None], groups: list[CuratedSlice], written: list[WrittenShard]) -> Iterator[str]:
+    """Word what the chat template refused of each source. If that is all of it, raise."""
+    for source in dict.fromkeys(each.shard.source for each in written if each.refused):
+        own = [each for each in written if each.shard.source == source]
+        split, doc_id = next((each.shard.split, each.first_refused) for each in own if each.first_refused)
+        group = next(each for each in groups if (each.source, each.split) == (source, split))
+        transcript = next(replace(group, ids=(doc_id, f"{doc_id}0")).read())["text"][0].as_py()
+        cause = why_refused(
+            TokenizerFiles.read(context.home.locate(context.result(FittedTokenizer).tokenizer)), transcript
+        )
+        refused, total = sum(each.refused for each in own), sum(each.shard.documents for each in own)
+        problem = (
+            f'The chat template refuses {refused:,} of the {total:,} conversations of source "{source}", such as '
+            f"{doc_id} ({cause}), so no model learns from them. Correct the rows, or set tokenizer.chat_template."
+        )
+        if refused == total:
+            raise UsageError(problem)
+        yield problem
 
 
 def _shard_count(text_bytes: int) -> int:

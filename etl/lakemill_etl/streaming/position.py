@@ -53,6 +53,7 @@ def blank_ledger(source: Source) -> Ledger:
         "where": source.where and [source.where, kafka.keyed],
         "envelope": kafka.envelope == "debezium",
         "schema_registry": kafka.schema_registry is not None,
+        "chat": source.kind == "chat",
     }
     settings = [kafka.value, fields[0] if len(fields) == 1 else fields, source.id_field]
     reading = digest(settings + [[name, value] for name, value in newer.items() if value])[:12]

@@ -6,13 +6,13 @@ A document's key is its doc_id and then its text_id, or zeros if it has none: cu
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from lakemill.indexed.doc_ids import DOC_ID, DamagedDocIds, read_doc_ids
-from lakemill.indexed.format import parse
+from lakemill.indexed.format import MASK, parse
 from lakemill.storage import Location
 from lakemill.storage.artifacts import Record, Shard
 from lakemill.storage.hashing import digest
@@ -28,6 +28,15 @@ class WrittenShard(Record):
     sizes: list[int]  # the sizes of its .bin, .idx and .ids
     documents_id: str  # the digest of its .ids
     texts_id: str | None = None  # the digest of its .texts
+    refused: int = 0  # conversations that the template did not take
+    first_refused: str | None = None  # a doc_id
+
+
+class Encodings(NamedTuple):
+    """Some documents' keys, and for each the bytes of its tokens and, if they are conversations, of its mask."""
+
+    keys: np.ndarray
+    columns: list[pa.Array]
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class EarlierShard:
     tokens: Location
     keys: np.ndarray
     offsets: np.ndarray  # [documents + 1], in bytes
+    mask: np.ndarray | None = None
 
     @classmethod
     def open(cls, written: WrittenShard, files: list[Location]) -> Self | None:
@@ -43,24 +53,30 @@ class EarlierShard:
         try:
             index, doc_ids = files[1].read_bytes(), read_doc_ids(files[2])
             texts = files[0].at(written.shard.prefix + TEXT_IDS).read_bytes() if written.texts_id else None
+            mask = files[0].at(written.shard.prefix + MASK).read_bytes() if written.shard.mask_id else None
             with files[0].open() as tokens:
                 digests = [_digest(iter(lambda: tokens.read(1 << 20), b"")), bytes_digest(index)]
         except (FileNotFoundError, DamagedDocIds):
             return None
         if (digest(digests), bytes_digest(doc_ids.tobytes())) != (written.shard.content_id, written.documents_id):
             return None
-        if texts is not None and bytes_digest(texts) != written.texts_id:
-            return None
+        for data, expected in ((texts, written.texts_id), (mask, written.shard.mask_id)):
+            if data is not None and bytes_digest(data) != expected:
+                return None
         offsets = np.append(parse(np.frombuffer(index, np.uint8)).offsets, written.sizes[0])
-        return cls(written, files[0], joined(doc_ids.tobytes(), texts), offsets)
+        keys = joined(doc_ids.tobytes(), texts)
+        return cls(written, files[0], keys, offsets, None if mask is None else np.frombuffer(mask, np.uint8))
 
-    def between(self, lowest: bytes, highest: bytes) -> tuple[np.ndarray, pa.Array]:
-        """Read the keys from `lowest` to `highest`, and the bytes of each document's tokens."""
+    def between(self, lowest: bytes, highest: bytes) -> Encodings:
+        """Read the documents whose keys are from `lowest` to `highest`."""
         first, last = np.searchsorted(self.keys, lowest), np.searchsorted(self.keys, highest, side="right")
         offsets = self.offsets[first : last + 1]
         with self.tokens.open() as tokens:
             tokens.seek(offsets[0])
-            return self.keys[first:last], as_binary(tokens.read(offsets[-1] - offsets[0]), offsets - offsets[0])
+            columns = [as_binary(tokens.read(offsets[-1] - offsets[0]), offsets - offsets[0])]
+        if self.mask is not None:
+            columns.append(as_binary(self.mask, offsets // (self.offsets[-1] // len(self.mask))))
+        return Encodings(self.keys[first:last], columns)
 
 
 def joined(doc_ids: bytes, text_ids: bytes | None) -> np.ndarray:

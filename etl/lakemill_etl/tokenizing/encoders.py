@@ -8,6 +8,8 @@ import fastokens
 import numpy as np
 from tokenizers import Tokenizer
 
+from lakemill.chat.encoding import opening_ids
+
 _SAMPLED_TEXTS, _SAMPLED_CHARACTERS = 12, 1500
 # Where tokenizers are known to part ways: runs of white space, digits, contractions, combining marks, other scripts.
 _PROBE = "  It's  12345.6\r\n\n\tWE'LL naïve nai\u0308ve ｆｕｌｌ\u00a0日本語 ไทย 🙂\x00 "
@@ -24,10 +26,11 @@ class Encoder:
         self._model, self._end = model, end
         self._reference = Tokenizer.from_buffer(model)
         self._reference.encode_special_tokens = True  # a marker inside a document is only text
+        self._opening = np.array(opening_ids(self._reference), np.uint32)
         self._marker = self._reference.id_to_token(end) or ""
 
     def encode(self, texts: list[str], *, fast: bool) -> Encoded:
-        """Encode each text, and end it with the end token, which appears nowhere else in it."""
+        """Encode each text, between the tokenizer's opening and the end token, which the text cannot spell."""
         ids, offsets = self._quickly(texts) if fast else self._slowly(texts)
         # Some vocabularies hold the marker as an ordinary piece too, or use it for unknown text.
         if len(markers := np.flatnonzero(ids == self._end)):
@@ -35,7 +38,10 @@ class Encoder:
             places = np.repeat(markers - np.arange(len(markers)), len(spelled))
             ids = np.insert(np.delete(ids, markers), places, np.tile(spelled, len(markers)))
             offsets = offsets + np.searchsorted(markers, offsets) * (len(spelled) - 1)
-        return np.insert(ids, offsets[1:], self._end), offsets + np.arange(len(offsets))
+        ids, offsets = np.insert(ids, offsets[1:], self._end), offsets + np.arange(len(offsets))
+        if count := len(self._opening):
+            ids = np.insert(ids, np.repeat(offsets[:-1], count), np.tile(self._opening, len(texts)))
+        return ids, offsets + count * np.arange(len(offsets))
 
     def check(self, texts: list[str]) -> None:
         """Compare the two libraries on a sample of the texts, half of which is drawn from those beyond ASCII."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 
+from lakemill.chat.transcript import spoken
 from lakemill.errors import UsageError
 from lakemill.storage.artifacts import Record
 from lakemill_etl.curation.dataset import CuratedSlice
@@ -70,7 +71,7 @@ def _sample(splits: list[CuratedSlice]) -> Iterator[str]:
     for split in splits:
         left = _SAMPLED_CHARACTERS * split.text_bytes / total
         for text in (text for rows in split.read() for text in rows["text"]):
-            yield (start := text.as_py()[:_OF_ONE_DOCUMENT])
+            yield (start := (spoken(text.as_py()) if split.is_chat else text.as_py())[:_OF_ONE_DOCUMENT])
             if (left := left - len(start)) <= 0:
                 break
 

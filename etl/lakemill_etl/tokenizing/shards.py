@@ -8,15 +8,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakemill.indexed import IndexedDatasetWriter
+from lakemill.indexed.format import MASK
 from lakemill.storage import Location
 from lakemill.storage.artifacts import FittedTokenizer, Shard
 from lakemill.storage.hashing import digest, file_digest
 from lakemill_etl.curation.dataset import CuratedFile, CuratedSlice
 from lakemill_etl.curation.rules import id_bytes
+from lakemill_etl.tokenizing.conversations import encode_conversations
 from lakemill_etl.tokenizing.earlier import (
     SUFFIXES,
     TEXT_IDS,
     EarlierShard,
+    Encodings,
     WrittenShard,
     as_binary,
     bytes_digest,
@@ -24,6 +27,7 @@ from lakemill_etl.tokenizing.earlier import (
     parted,
 )
 from lakemill_etl.tokenizing.encoders import FastokensMismatch, encoder_for
+from lakemill_etl.tokenizing.folder import TokenizerFiles
 
 _BATCH_CHARACTERS = 500_000  # an encoding by tokenizers takes some hundred bytes a token
 
@@ -50,22 +54,24 @@ def write_shard(task: ShardTask) -> WrittenShard | FastokensMismatch | None:
     if not len(keys):
         return None
     earlier = [old for written, files in task.earlier if (old := EarlierShard.open(written, files))]
+    earlier = [old for old in earlier if (old.mask is not None) == documents.is_chat]
     for old in earlier:
         if np.array_equal(old.keys, keys):
             return old.written
-    name, tokens = f"{documents.source}-{documents.split}", 0
+    name, lengths, mask = f"{documents.source}-{documents.split}", [], bytearray()
     doc_ids, text_ids = parted(keys)
     try:
         with task.folder.writing() as folder:
             with IndexedDatasetWriter(folder / name, dtype=task.dtype) as writer:
-                for group in documents.file_groups():
-                    ids, lengths = _tokens_of(task, group, held, earlier)
-                    writer.add_many(ids, lengths)
-                    tokens += len(ids)
+                for columns in filter(None, (_columns(task, each, held, earlier) for each in documents.file_groups())):
+                    lengths.append(pc.binary_length(columns[0]).to_numpy() // task.dtype.itemsize)
+                    writer.add_many(np.frombuffer(columns[0].buffers()[2], task.dtype, lengths[-1].sum()), lengths[-1])
+                    mask += columns[1].buffers()[2][: lengths[-1].sum()] if documents.is_chat else b""
             files = [folder / f"{name}{suffix}" for suffix in SUFFIXES]
             files[2].write_bytes(doc_ids)
-            if text_ids:
-                (folder / f"{name}{TEXT_IDS}").write_bytes(text_ids)
+            for suffix, data in ((TEXT_IDS, text_ids), (MASK, mask)):
+                if data:
+                    (folder / f"{name}{suffix}").write_bytes(data)
             content_id = digest([file_digest(files[0]), file_digest(files[1])])
             sizes = [file.stat().st_size for file in files]
     except FastokensMismatch as difference:
@@ -75,45 +81,53 @@ def write_shard(task: ShardTask) -> WrittenShard | FastokensMismatch | None:
         source=documents.source,
         split=documents.split,
         documents=len(keys),
-        tokens=tokens,
+        tokens=int(np.concatenate(lengths).sum()),
         content_id=content_id,
+        mask_id=bytes_digest(bytes(mask)) if mask else None,
     )
+    refused = np.flatnonzero((np.concatenate(lengths) == 1) & documents.is_chat)
     return WrittenShard(
         shard=shard,
         id_range=documents.ids,
         sizes=sizes,
         documents_id=bytes_digest(doc_ids),
         texts_id=bytes_digest(text_ids) if text_ids else None,
+        refused=len(refused),
+        first_refused=parted(keys[refused[:1]])[0].hex() if len(refused) else None,
     )
 
 
-def _tokens_of(
+def _columns(
     task: ShardTask, group: list[CuratedFile], held: dict[Location, np.ndarray], earlier: list[EarlierShard]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the tokens of these files' documents in order of doc_id, and each document's length."""
+) -> list[pa.Array]:
+    """Return the columns of `Encodings` for these files' documents, in order of doc_id. None without documents."""
     wanted = np.sort(np.concatenate([held[file] for file, _ in group]))
     if not len(wanted):
-        return np.zeros(0, task.dtype), np.zeros(0, np.int64)
+        return []
     pieces = [shard.between(wanted[0], wanted[-1]) for shard in earlier]
-    known = np.concatenate([_keys(), *(keys for keys, _ in pieces)])
+    known = np.concatenate([_keys(), *(piece.keys for piece in pieces)])
     for file, _ in group:
         if (new := ~np.isin(held[file], known)).any():
             rows = pa.concat_tables(task.documents.rows_of(file, "doc_id", "text"))
             texts = (rows["text"] if new.all() else rows["text"].filter(new)).to_pylist()
-            pieces.append((held[file][new], _encoded(task, texts)))
-    keys = np.concatenate([keys for keys, _ in pieces])
+            pieces.append(Encodings(held[file][new], _encoded(task, texts)))
+    keys = np.concatenate([piece.keys for piece in pieces])
     order = np.argsort(keys, kind="stable")
-    tokens = pa.concat_arrays([tokens for _, tokens in pieces]).take(order[np.searchsorted(keys[order], wanted)])
-    lengths = pc.binary_length(tokens).to_numpy() // task.dtype.itemsize
-    return np.frombuffer(tokens.buffers()[2], task.dtype, lengths.sum()), lengths
+    chosen = order[np.searchsorted(keys[order], wanted)]
+    return [pa.concat_arrays(parts).take(chosen) for parts in zip(*(piece.columns for piece in pieces), strict=True)]
 
 
-def _encoded(task: ShardTask, texts: list[str]) -> pa.Array:
+def _encoded(task: ShardTask, texts: list[str]) -> list[pa.Array]:
+    def as_column(ids: np.ndarray, offsets: np.ndarray) -> pa.Array:
+        return as_binary(ids.astype(task.dtype), offsets * task.dtype.itemsize)
+
+    if task.documents.is_chat:
+        chats = encode_conversations(TokenizerFiles.read(task.tokenizer_file), texts, task.tokenizer.eod_id)
+        return [as_column(chats.ids, chats.offsets), as_binary(chats.mask.view(np.uint8), chats.offsets)]
     encoder = encoder_for(task.tokenizer_file.read_bytes(), task.tokenizer.eod_id)
     if task.fast:
         encoder.check(texts)
-    batches = (encoder.encode(batch, fast=task.fast) for batch in _batches(texts))
-    return pa.concat_arrays([as_binary(ids.astype(task.dtype), ends * task.dtype.itemsize) for ids, ends in batches])
+    return [pa.concat_arrays([as_column(*encoder.encode(batch, fast=task.fast)) for batch in _batches(texts)])]
 
 
 def _keys(*tables: pa.Table) -> np.ndarray:

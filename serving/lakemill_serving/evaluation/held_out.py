@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow.parquet as pq
 
+from lakemill.chat.transcript import ASSISTANT, messages_in
 from lakemill.indexed.doc_ids import from_hex
 from lakemill.storage.home import Home
 from lakemill.storage.suites import Suites
@@ -20,7 +21,20 @@ _ALL = ""  # a source's documents, whatever their age
 class Document:
     doc_id: str
     source: str  # for reference text, its file
-    text: str
+    text: str  # what is scored. Of a conversation, that is its answers
+    transcript: str = ""  # a conversation, whole
+
+    @classmethod
+    def of_row(cls, row: Mapping[str, Any], *, is_chat: bool) -> Self:
+        if not (is_chat and (messages := messages_in(row["text"]))):
+            return cls(**row)
+        answers = "".join(content for role, content in messages if role == ASSISTANT)
+        return cls(row["doc_id"], row["source"], answers, row["text"])
+
+    @property
+    def read(self) -> str:
+        """All that a model reads."""
+        return self.transcript or self.text
 
 
 @dataclass(frozen=True)
@@ -75,13 +89,14 @@ def _budget(home: Home) -> int:
 
 
 def _batches(home: Home, files: Sequence[str]) -> Iterator[list[Document]]:
+    chat = home.config.chat_sources
     for uri in files:
         with home.locate(uri).open() as file:
             # Arrow's threads stay out of it: one that still holds Python's bytes at exit aborts the process.
             parquet = pq.ParquetFile(file, pre_buffer=False)
             for batch in parquet.iter_batches(4096, columns=["doc_id", "source", "text"], use_threads=False):
                 rows: list[Mapping[str, Any]] = batch.to_pylist()
-                yield [Document(**row) for row in rows if row["text"]]
+                yield [Document.of_row(row, is_chat=row["source"] in chat) for row in rows if row["text"]]
 
 
 def _first(documents: Iterable[Document], budget: int) -> list[Document]:
@@ -90,9 +105,9 @@ def _first(documents: Iterable[Document], budget: int) -> list[Document]:
         if budget <= 0:
             break
         kept.append(document)
-        budget -= len(document.text.encode())
+        budget -= len(document.read.encode())
     return kept
 
 
 def _cut(document: Document, budget: int) -> Document:
-    return replace(document, text=document.text[:budget])
+    return document if document.transcript else replace(document, text=document.text[:budget])

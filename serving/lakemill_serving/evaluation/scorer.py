@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1  # raised whenever the same model and suite would get another score
+_VERSION = 2  # raised whenever the same model and suite would get another score
 _SAMPLE_TOKENS = 40
 
 
@@ -55,12 +55,16 @@ class Scorer:
     def text(self, documents: Sequence[Document]) -> TextScores:
         """Score documents. Each is cached by its text, so a week's new ones are all that a champion has to read."""
         file, texts = self._file("text", self._contender.window), [document.text for document in documents]
-        keys = [hashlib.sha256(text.encode()).hexdigest()[:32] for text in texts]
+        keys = [
+            "chat " * bool(each.transcript) + hashlib.sha256(each.read.encode()).hexdigest()[:32] for each in documents
+        ]
         known = read_hint(file, dict[str, DocumentScore]) or {}
-        if missing := {key: text for key, text in zip(keys, texts, strict=True) if self._afresh or key not in known}:
-            from lakemill_serving.evaluation.scoring import score_texts
+        if missing := {
+            key: each for key, each in zip(keys, documents, strict=True) if self._afresh or key not in known
+        }:
+            from lakemill_serving.evaluation.scoring import score_documents
 
-            scores = score_texts(self.loaded, list(missing.values()), self._contender.window)
+            scores = score_documents(self.loaded, list(missing.values()), self._contender.window)
             known |= dict(zip(missing, scores, strict=True))
             self._write(file, known)
         return TextScores.of(texts, [known[key] for key in keys])

@@ -1,10 +1,12 @@
 """Wrapping a Hugging Face folder as an MLflow model that `mlflow.pyfunc` loads."""
 
+import json
 import tempfile
 import warnings
 from importlib.metadata import version
 from pathlib import Path
 
+from lakemill.chat.template import template_in
 from lakemill.registry.connection import Connection
 from lakemill.registry.registry import WEIGHTS
 
@@ -21,6 +23,8 @@ def log_model(connection: Connection, mlflow_run_id: str, export: Path) -> None:
 
         text = Schema([ColSpec("string")])
         params = ParamSchema([ParamSpec(name, kind, default) for name, (kind, default) in _PARAMS.items()])
+        # No schema of MLflow's describes "texts or conversations", so a model that chats checks its input itself.
+        can_chat = template_in(json.loads((export / "tokenizer_config.json").read_bytes()))
         # MLflow would copy the weights here first, so it is shown an empty folder and they go up directly.
         placeholder = Path(scratch) / Path(WEIGHTS).name
         placeholder.mkdir()
@@ -31,7 +35,7 @@ def log_model(connection: Connection, mlflow_run_id: str, export: Path) -> None:
             loader_module=_LOADER.stem,
             code_paths=[str(_LOADER)],
             data_path=str(placeholder),
-            signature=ModelSignature(text, text, params),
+            signature=ModelSignature(None if can_chat else text, text, params),
             pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "transformers")],
         )
         client.log_artifacts(mlflow_run_id, f"{scratch}/model", "model")

@@ -17,13 +17,15 @@ from lakemill.config.serving import Serve
 from lakemill.errors import UsageError
 from lakemill.weight_sync import codec
 from lakemill_serving.server import access
+from lakemill_serving.server.chat_protocol import ChatRequest
+from lakemill_serving.server.completion_protocol import CompletionRequest
 from lakemill_serving.server.completions import Completion
 from lakemill_serving.server.engine import Engine
 from lakemill_serving.server.errors import ApiError
 from lakemill_serving.server.following import Follower
 from lakemill_serving.server.metrics import Metrics
 from lakemill_serving.server.preview import build_preview
-from lakemill_serving.server.protocol import CompletionRequest
+from lakemill_serving.server.protocol import GenerationRequest
 from lakemill_serving.server.served import PREVIEW, ServedModel, ServedModels
 
 log = logging.getLogger(__name__)
@@ -75,7 +77,7 @@ def build_app(service: Service) -> FastAPI:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        hint = "These models continue text and do not chat: use POST /v1/completions, or GET /v1/models."
+        hint = "Use POST /v1/chat/completions, POST /v1/completions, or GET /v1/models."
         error = ApiError(error.status_code, "unknown_url", f"There is no {request.method} {request.url.path}. {hint}")
     assert isinstance(error, ApiError)
     return error.response()
@@ -100,29 +102,39 @@ def _find(models: ServedModels, name: str) -> ServedModel:
     raise ApiError(404, "model_not_found", f'There is no model "{name}". {known}', "model")
 
 
-def _model_object(models: ServedModels, name: str, served: ServedModel) -> dict[str, Any]:
+def _model_object(service: Service, name: str, served: ServedModel) -> dict[str, Any]:
     standard = {"id": name, "object": "model", "created": served.created, "owned_by": "lakemill"}
-    weights = {"weights": served.label, "version": served.version, "erased": served.version in models.erased}
-    return standard | weights | {"context_length": served.context}
+    weights = {"weights": served.label, "version": served.version, "erased": served.version in service.models.erased}
+    abilities = {"context_length": served.context, "max_tokens": service.settings.max_tokens, "chat": served.can_chat}
+    return standard | weights | abilities
 
 
 @routes.post("/v1/completions")
 async def complete(request: Request) -> Response:
+    return await _answer(request, CompletionRequest)
+
+
+@routes.post("/v1/chat/completions")
+async def chat(request: Request) -> Response:
+    return await _answer(request, ChatRequest)
+
+
+async def _answer(request: Request, kind: type[GenerationRequest]) -> Response:
     try:
-        return await _complete(request, _authorized_service(request))
+        return await _complete(request, _authorized_service(request), kind)
     except ApiError as error:
         _service(request).metrics.requests.labels(error.status).inc()
         return error.response()
 
 
-async def _complete(request: Request, service: Service) -> Completion:
+async def _complete(request: Request, service: Service, kind: type[GenerationRequest]) -> Completion:
     limits = service.settings
     body = await access.read_body(
         request, limits.max_body_megabytes, "serve.max_body_megabytes", limits.read_timeout_seconds
     )
-    asked = CompletionRequest.parse(body)
+    asked = kind.parse(body)
     served = _find(service.models, asked.model or service.models.default)
-    if len(body) <= _INLINE_BODY_BYTES:
+    if len(body) <= _INLINE_BODY_BYTES and kind is CompletionRequest:  # a template is a program, and takes any time
         specs = asked.specs(served, limits)
     else:
         threads = request.app.state.long_prompts if len(body) > _LONG_BODY_BYTES else None
@@ -136,14 +148,14 @@ async def _complete(request: Request, service: Service) -> Completion:
 
 @routes.get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
-    models = _authorized_service(request).models
-    return {"object": "list", "data": [_model_object(models, *entry) for entry in models.by_name.items()]}
+    service = _authorized_service(request)
+    return {"object": "list", "data": [_model_object(service, *entry) for entry in service.models.by_name.items()]}
 
 
 @routes.get("/v1/models/{name:path}")
 async def show_model(request: Request, name: str) -> dict[str, Any]:
-    models = _authorized_service(request).models
-    return _model_object(models, name, _find(models, name))
+    service = _authorized_service(request)
+    return _model_object(service, name, _find(service.models, name))
 
 
 @routes.put(codec.PATH)
@@ -164,7 +176,7 @@ async def receive_weights(request: Request) -> dict[str, Any]:
         raise error if isinstance(error, ApiError) else ApiError(400, "invalid_weights", str(error)) from None
     service.metrics.pushes.labels("applied").inc()
     log.info("Serving %s.", served.label)
-    return _model_object(service.models, PREVIEW, served)
+    return _model_object(service, PREVIEW, served)
 
 
 @routes.get("/health")
@@ -197,4 +209,5 @@ def _serve_file(path: str, file: str, media_type: str) -> None:
 
 _serve_file("/", "index.html", "text/html")
 _serve_file("/page.css", "page.css", "text/css")
-_serve_file("/page.js", "page.js", "text/javascript")
+for script in ("page.js", "client.js", "chat.js"):
+    _serve_file(f"/{script}", script, "text/javascript")

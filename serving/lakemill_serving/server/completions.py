@@ -1,4 +1,4 @@
-"""Answering one completion request, whole or as server-sent events, for as long as its client stays."""
+"""Answering one completion or chat request, whole or as server-sent events, for as long as its client stays."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from lakemill_serving.server.errors import DISCONNECTED, ApiError
 from lakemill_serving.server.generation import Delta, Generation, GenerationSpec
 from lakemill_serving.server.metrics import Metrics
-from lakemill_serving.server.protocol import CompletionRequest
+from lakemill_serving.server.protocol import GenerationRequest
 from lakemill_serving.server.served import ServedModel
 
 _STREAM_HEADERS = [
@@ -28,7 +28,7 @@ class Completion(Response):
     """A response that is still being generated. However it ends, it gives its slots back."""
 
     def __init__(
-        self, request: CompletionRequest, served: ServedModel, specs: list[GenerationSpec], metrics: Metrics
+        self, request: GenerationRequest, served: ServedModel, specs: list[GenerationSpec], metrics: Metrics
     ) -> None:
         super().__init__()
         self._request, self._metrics = request, metrics
@@ -38,8 +38,8 @@ class Completion(Response):
         self._prompt_tokens = sum(len(spec.prompt) for spec in specs[:: request.n or 1])
         self._completion_tokens = 0
         self._head = {
-            "id": f"cmpl-{uuid.uuid4().hex}",
-            "object": "text_completion",
+            "id": f"{request.id_prefix}-{uuid.uuid4().hex}",
+            "object": request.object_name(),
             "created": int(time.time()),
             "model": served.label,
             "system_fingerprint": served.label,
@@ -86,7 +86,7 @@ class Completion(Response):
             if delta.finish:
                 unfinished -= 1
                 self._completion_tokens += delta.generated
-            yield {"index": index, "text": delta.text, "logprobs": self._logprobs(delta), "finish_reason": delta.finish}
+            yield self._request.choice(index, delta)
 
     async def _whole(self) -> Response:
         try:
@@ -100,6 +100,8 @@ class Completion(Response):
             await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not last})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        for choice in self._request.opening_choices():
+            await event(json.dumps(self._head | {"choices": [choice]}))
         try:
             async for choice in self._choices():
                 await event(json.dumps(self._head | {"choices": [choice]}))
@@ -110,16 +112,6 @@ class Completion(Response):
             await event(json.dumps(self._head | {"choices": [], "usage": self._usage()}))
         await event("[DONE]", last=True)
         return 200
-
-    def _logprobs(self, delta: Delta) -> dict[str, Any] | None:
-        if self._request.logprobs is None:
-            return None
-        return {
-            "tokens": [score.token for score in delta.scores],
-            "token_logprobs": [score.logprob for score in delta.scores],
-            "top_logprobs": [score.top for score in delta.scores],
-            "text_offset": [score.offset for score in delta.scores],
-        }
 
     def _usage(self) -> dict[str, int]:
         prompt, completion = self._prompt_tokens, self._completion_tokens

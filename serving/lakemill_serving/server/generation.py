@@ -26,6 +26,7 @@ class GenerationSpec:
     logprobs: int | None = None  # how many alternatives to list beside each token
     echo: bool = False
     stream: bool = False
+    continues_prompt: bool = True  # else the text stands by itself, and begins with no space of the tokenizer's
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Generation:
         self._ids = list(spec.prompt)
         self._cache = KVCache(len(spec.prompt) + spec.max_tokens)
         self._sampler, self._stops = Sampler(spec.sampling), StopFilter(spec.stop)
-        self._detokenizer = Detokenizer(served.tokenizer, spec.prompt)
+        self._detokenizer = Detokenizer(served.tokenizer, spec.prompt if spec.continues_prompt else ())
         prompt_text = served.tokenizer.decode(spec.prompt)
         self._text = prompt_text if spec.echo else ""
         self._scores: list[TokenScore] = []

@@ -36,7 +36,9 @@ def build_preview(payload: bytes, digest: str | None, device: str, precision: Pr
             weights = {name: torch.from_numpy(values) for name, values in tensors.items()}
             model = family.from_pretrained(None, config=config, state_dict=weights, dtype=dtype_for(precision, device))
         label = f"{PREVIEW}:step-{metadata.step}"
-        served = ServedModel.build(model.to(device).eval(), json.dumps(metadata.tokenizer), label)
+        served = ServedModel.build(
+            model.to(device).eval(), json.dumps(metadata.tokenizer), metadata.tokenizer_config, label
+        )
     except UsageError:
         raise
     except Exception as error:  # `tokenizers` raises plain exceptions

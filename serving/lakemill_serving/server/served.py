@@ -8,6 +8,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from lakemill.chat.encoding import ChatEncoder, opening_ids
+from lakemill.chat.template import ChatTemplate, template_in
 from lakemill.errors import UsageError
 from lakemill_serving.loading import LoadedModel
 from lakemill_serving.server import fast_layers, packed
@@ -31,10 +33,13 @@ class ServedModel:
     label: str  # names these very weights, such as "handbook:3" or "preview:step-150"
     version: int | None
     end_ids: tuple[int, ...]
+    tokenizer_config: dict[str, Any] = field(default_factory=dict)  # its chat template, and the tokens that it names
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
-    def build(cls, model: Any, tokenizer_json: str, label: str, version: int | None = None) -> "ServedModel":
+    def build(
+        cls, model: Any, tokenizer_json: str, tokenizer_config: dict[str, Any], label: str, version: int | None = None
+    ) -> "ServedModel":
         tokenizer = Tokenizer.from_str(tokenizer_json)
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -42,13 +47,30 @@ class ServedModel:
         packed.use_packed_attention(model, label)
         fast_layers.install(model)
         ends = model.generation_config.eos_token_id
-        return cls(model, tokenizer, label, version, (ends,) if isinstance(ends, int) else tuple(ends or ()))
+        return cls(
+            model, tokenizer, label, version, (ends,) if isinstance(ends, int) else tuple(ends or ()), tokenizer_config
+        )
 
     @classmethod
     def of(cls, loaded: LoadedModel, label: str) -> "ServedModel":
         if not hasattr(loaded.tokenizer, "backend_tokenizer"):
             raise UsageError(f"{loaded.name} has no tokenizer.json, which the server needs. Save its tokenizer as one.")
-        return cls.build(loaded.model, loaded.tokenizer.backend_tokenizer.to_str(), label, loaded.version)
+        tokenizer_json = loaded.tokenizer.backend_tokenizer.to_str()
+        return cls.build(loaded.model, tokenizer_json, loaded.tokenizer_config, label, loaded.version)
+
+    @cached_property
+    def opening_ids(self) -> list[int]:
+        return opening_ids(self.tokenizer)
+
+    @property
+    def can_chat(self) -> bool:
+        return template_in(self.tokenizer_config) is not None
+
+    @cached_property
+    def chat(self) -> ChatEncoder | None:
+        """Made at the first chat request. Raises TemplateRefusal if the template is broken."""
+        template = ChatTemplate.of(self.tokenizer_config)
+        return ChatEncoder(self.tokenizer.to_str(), template) if template else None
 
     @cached_property
     def token_floor(self) -> TokenFloor:

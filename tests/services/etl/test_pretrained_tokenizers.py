@@ -5,7 +5,7 @@ from tokenizers import Tokenizer
 
 from lakemill.errors import UsageError
 from lakemill_etl.tokenizing.encoders import Encoder, FastokensMismatch
-from lakemill_etl.tokenizing.folder import take
+from lakemill_etl.tokenizing.pretrained import take
 from support.etl import KEEP_ALL, Pipeline, documents, write_jsonl
 from support.pipelines import paragraphs
 from support.sparkless import sparkless
@@ -27,7 +27,7 @@ def test_a_wordpiece_tokenizer_is_left_to_tokenizers():
     encoder = Encoder(take("google-bert/bert-base-uncased", "tokenizer.from").model, end=102)
     with pytest.raises(FastokensMismatch, match="does not support"):
         encoder.check(TEXTS)
-    assert encoder.encode(["Hello world"], fast=False)[0].tolist() == [7592, 2088, 102]
+    assert encoder.encode(["Hello world"], fast=False)[0].tolist() == [101, 7592, 2088, 102]
 
 
 def test_a_tokenizer_that_loses_code_and_chinese_stops_the_stage_and_a_small_loss_is_reported(tmp_path):

@@ -127,3 +127,11 @@ def test_after_a_divergence_a_lower_rate_goes_on_from_before_the_trouble(tmp_pat
     lower = train(tmp_path, settings | {"lr": 0.002})
     assert lower.resumed_from == 5 and "at train.lr 0.01, which diverged" in lower.start
     assert [line["lr"] for line in read_metrics(lower)] == [0.01] * 5 + [0.002] * 15
+
+
+@pytest.mark.parametrize(("last_share", "step"), [(0.3, 28), (0.5, None)])
+def test_a_longer_run_goes_on_only_from_before_the_phase_that_it_moves(tmp_path, last_share, step):
+    phases = {"phases": [{"share": 1 - last_share}, {"share": last_share}]}
+    train(tmp_path, phases)
+    course, found = begin(context(tmp_path, phases | {"steps": 60}))
+    assert found == step and ("its second phase" in "".join(course.warnings)) == (step is None)

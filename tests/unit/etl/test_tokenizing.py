@@ -69,7 +69,7 @@ def test_transformers_loads_the_tokenizer_beside_a_model_config_and_gives_the_sa
     assert [theirs(text)["input_ids"] for text in ODD] == [ours[text][:-1] for text in ODD]
 
 
-def test_a_given_tokenizer_adds_exactly_one_end_token_whatever_it_was_set_up_to_do(tmp_path, caplog):
+def test_a_given_tokenizer_gives_its_start_token_and_exactly_one_end_token_and_neither_pads_nor_cuts(tmp_path, caplog):
     words = Tokenizer(models.WordLevel({"?": 0, "a": 1, "b": 2, "c": 70_000, "</s>": 3, "<s>": 4}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     words.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 4), ("</s>", 3)])
@@ -80,7 +80,7 @@ def test_a_given_tokenizer_adds_exactly_one_end_token_whatever_it_was_set_up_to_
     write_jsonl(pipeline.lake / "a.jsonl", [{"text": text} for text in ("a", "a b", "a b c", "a </s> b")])
     assert pipeline.run("tokenize").outputs["vocab_size"] == 70_001
     found = ids_by_text(pipeline)
-    assert [found[text] for text in ("a", "a b", "a b c")] == [[1, 3], [1, 2, 3], [1, 2, 70_000, 3]]
+    assert [found[text] for text in ("a", "a b", "a b c")] == [[4, 1, 3], [4, 1, 2, 3], [4, 1, 2, 70_000, 3]]
     assert found["a </s> b"].count(3) == 1
     assert "fastokens does not support this tokenizer" in caplog.text
 

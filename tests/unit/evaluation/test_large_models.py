@@ -8,12 +8,11 @@ from lakemill.config import Config
 from lakemill.errors import UsageError
 from lakemill_serving import devices
 from lakemill_serving.evaluation.scores import TextScores
-from lakemill_serving.evaluation.scoring import score_texts
 from lakemill_serving.loading import LoadedModel, load_model
 from lakemill_serving.server import packed
 from lakemill_training.models.architecture import design
 from lakemill_training.stages import cautions
-from support.gate import CONTEXT, adapted, bits_per_byte, general
+from support.gate import CONTEXT, adapted, bits_per_byte, general, score_texts
 from support.serving import configure, encode, save, serving, tiny_model, tokenizer
 
 GIB = 1 << 30

@@ -8,9 +8,9 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from lakemill_serving.evaluation.scores import TextScores
-from lakemill_serving.evaluation.scoring import score_texts
 from lakemill_serving.lakemill_generation import generate
 from lakemill_serving.loading import LoadedModel
+from support.gate import score_texts
 
 
 @pytest.fixture(scope="module")

@@ -122,9 +122,9 @@ def test_a_champion_and_the_base_model_are_scored_only_on_what_is_new(weeks):
     assert {call.args[1] for call in load.call_args_list} == {f"{pipeline.registry.name} version 2"}
 
     old, pipeline.held_out = pipeline.held_out, shouted(0, 26)
-    with mock.patch.object(scoring, "score_texts", wraps=scoring.score_texts) as score:
+    with mock.patch.object(scoring, "score_documents", wraps=scoring.score_documents) as score:
         cached = pipeline.week(adapted(0.15), seen=old)
-    read = [(call.args[0].version, sorted(call.args[1])) for call in score.call_args_list]
+    read = [(call.args[0].version, sorted(each.text for each in call.args[1])) for call in score.call_args_list]
     assert [texts for version, texts in read if version != 3] == [sorted(shouted(24, 26))]
     assert check(cached, "held-out text")["a"] == pytest.approx(bits_per_byte(adapted(0.1), shouted(0, 26)), rel=1e-5)
 

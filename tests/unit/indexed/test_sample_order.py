@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lakemill.indexed import IndexedDatasetWriter
-from lakemill.indexed.order import Documents, Mixture, SampleOrder, hashes
+from lakemill.indexed.mixture import Mixture
+from lakemill.indexed.order import SampleOrder
 from lakemill.indexed.plan import Part, Stream
-from lakemill.indexed.samples import Samples
+from lakemill.indexed.samples import Samples, read_ahead
+from lakemill.indexed.spans import Documents, hashes
 from lakemill.storage import locate
 
 
@@ -101,7 +103,7 @@ def stream(tmp_path):
 @pytest.mark.parametrize("mmap", [True, False])
 def test_samples_hold_the_tokens_that_their_spans_name_and_only_from_chosen_documents(stream, mmap):
     samples = Samples([stream], 5, 0, locate, mmap=mmap)
-    batches = list(samples.read_ahead(range(first, first + 2) for first in range(0, 40, 2)))
+    batches = list(read_ahead(lambda first: samples.read(range(first, first + 2)), range(0, 40, 2)))
     for sample, row in enumerate(np.concatenate(batches)):
         expected = []
         for span in samples.order.spans(sample):

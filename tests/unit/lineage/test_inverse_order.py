@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lakemill.indexed.inverse import draws_of, step_of
-from lakemill.indexed.order import Documents, SampleOrder
+from lakemill.indexed.order import SampleOrder
 from lakemill.indexed.plan import DataPlan, Part, Stream
+from lakemill.indexed.spans import Documents
 
 streams = st.lists(
     st.tuples(st.floats(0.01, 5), st.lists(st.integers(0, 40), min_size=1, max_size=8).filter(any)),

@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from lakemill_serving.server import protocol
+from lakemill_serving.server import completion_protocol
 from lakemill_serving.server.lengths import TokenFloor
 from support.serving import TOKEN, configure, paused, serving
 
@@ -84,7 +84,7 @@ def client(llama_folder, tmp_path_factory):
 
 def test_a_long_prompt_that_fits_is_served_and_one_that_cannot_is_never_tokenized(client, monkeypatch):
     assert client.complete(" grinds" * 630, max_tokens=1).usage.prompt_tokens == 630
-    monkeypatch.setattr(protocol, "_token_ids", None)
+    monkeypatch.setattr(completion_protocol, "_token_ids", None)
     for prompt in ("the mill " * 108_000, ["short", "the mill " * 5000]):
         error = client.http.post("/v1/completions", json={"prompt": prompt}).json()["error"]
         assert (error["code"], error["param"]) == ("context_length_exceeded", "prompt")

@@ -66,8 +66,8 @@ def test_a_wrong_request_gets_an_openai_error_that_names_the_parameter(client, b
 def test_an_unknown_model_or_route_says_what_there_is(client, llama_folder):
     with pytest.raises(openai.NotFoundError, match=f"This server has: {llama_folder}"):
         client.complete(model="gpt-4")
-    with pytest.raises(openai.NotFoundError, match="use POST /v1/completions"):
-        client.openai.chat.completions.create(model="any", messages=[])
+    with pytest.raises(openai.NotFoundError, match="Use POST /v1/chat/completions"):
+        client.openai.embeddings.create(model="any", input="a")
 
 
 def send(client, body, length=None):

@@ -4,8 +4,10 @@ import os
 from collections.abc import Callable
 
 from lakemill.errors import LakemillError
+from lakemill.indexed.format import MASK
 from lakemill.indexed.samples import StoredShard
 from lakemill.storage import Location
+from lakemill.storage.artifacts import Shard
 from lakemill.storage.hashing import digest, file_digest
 from lakemill.storage.home import Home
 
@@ -40,3 +42,9 @@ def open_verified(home: Home, prefix: str, content_id: str, remedy: str) -> Stor
     if shard_id(home, prefix) != content_id:
         raise LakemillError(f"The shard {prefix} has changed since it was recorded. {remedy}")
     return shard
+
+
+def verify_mask(home: Home, shard: Shard) -> None:
+    file = home.locate(shard.prefix + MASK)
+    if not file.exists() or remembered(home, [file], lambda: file_digest(file.fetch())) != shard.mask_id:
+        raise LakemillError(f"{file} is missing, or has changed. Build it again with --force tokenize.")

@@ -4,18 +4,22 @@ import hashlib
 import io
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from lakemill.indexed import IndexedDataset
 from lakemill.indexed.doc_ids import ids_file, read_doc_ids
+from lakemill.indexed.packing import padding_of
 from lakemill.indexed.plan import DataPlan, Part
+from lakemill.indexed.samples import StoredShard
 from lakemill.lineage.replay import Replay
 from lakemill.pipeline.stage import StageContext
 from lakemill.registry.model_records import read_model_record
 from lakemill.storage.artifacts import Champion, Shard, Tokenized
 from lakemill_training.data import external
-from lakemill_training.data.content import open_verified
+from lakemill_training.data.content import open_verified, verify_mask
+from lakemill_training.data.conversations import usable
 from lakemill_training.data.inherited import hold_out_limits
 from lakemill_training.data.mixture import mix
 
@@ -33,13 +37,16 @@ def make_plan(context: StageContext, data: Tokenized, indexed: Mapping[str, str]
     seen = _parent_documents(context)
     for shard in sorted(data.shards, key=lambda shard: shard.content_id):  # paths must not affect the order
         opened = open_verified(home, shard.prefix, shard.content_id, "Build it again with --force tokenize.")
-        everything = np.arange(len(opened.documents[0]))
+        chosen = np.arange(len(opened.documents[0]))
+        if shard.mask_id:
+            verify_mask(home, shard)
+            chosen = np.flatnonzero(usable(opened.documents[1], config.train.seq_len))
         if shard.split == "validation":
-            validation += _parts(context, opened, shard.content_id, everything)
+            validation += _parts(context, opened, shard.content_id, chosen, shard.mask_id)
             continue
-        known = np.zeros(len(everything), bool) if seen is None else _among(_doc_ids(context, shard), seen)
-        new[shard.source] += _parts(context, opened, shard.content_id, everything[~known])
-        old[shard.source] += _parts(context, opened, shard.content_id, everything[known])
+        known = np.zeros(len(chosen), bool) if seen is None else _among(_doc_ids(context, shard)[chosen], seen)
+        new[shard.source] += _parts(context, opened, shard.content_id, chosen[~known], shard.mask_id)
+        old[shard.source] += _parts(context, opened, shard.content_id, chosen[known], shard.mask_id)
 
     for source in config.sources:
         if source.indexed:
@@ -56,8 +63,18 @@ def make_plan(context: StageContext, data: Tokenized, indexed: Mapping[str, str]
 
     weights = {source.name: source.weight for source in config.sources}
     unlisted = dict.fromkeys([*new, *old])  # the tables may hold a source that has left the config
-    plan = mix(new, old, unlisted | weights, config.retrain.replay, config.train, validation)
+    plan = mix(
+        new, old, unlisted | weights, config.retrain.replay, config.train, validation, partial(_padding, context)
+    )
     return plan.model_copy(update={"seed": _order_seed(context)}), held_out_files
+
+
+def _padding(context: StageContext, parts: list[Part]) -> int:
+    locate, lengths = context.home.locate, []
+    for part in parts:
+        whole = StoredShard(part.prefix, locate).lengths
+        lengths.append(whole[np.load(io.BytesIO(locate(part.selection).read_bytes()))] if part.selection else whole)
+    return padding_of(np.concatenate(lengths), context.config.train.seq_len)
 
 
 def _order_seed(context: StageContext) -> int:
@@ -69,10 +86,12 @@ def _order_seed(context: StageContext) -> int:
     return context.config.train.seed + context.parent.version
 
 
-def _parts(context: StageContext, shard: IndexedDataset, content_id: str, chosen: np.ndarray) -> list[Part]:
+def _parts(
+    context: StageContext, shard: IndexedDataset, content_id: str, chosen: np.ndarray, mask_id: str | None = None
+) -> list[Part]:
     """Return the chosen documents as one part, or as none if they hold no tokens."""
     lengths = shard.documents[1]
-    part = Part(prefix=shard.prefix, content_id=content_id, tokens=int(lengths[chosen].sum()))
+    part = Part(prefix=shard.prefix, content_id=content_id, tokens=int(lengths[chosen].sum()), mask_id=mask_id)
     if not part.tokens:
         return []
     if len(chosen) == len(lengths):

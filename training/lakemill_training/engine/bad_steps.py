@@ -3,7 +3,7 @@
 import json
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from statistics import median
 
 from lakemill.config.training import Train
@@ -22,10 +22,19 @@ class Diverged(LakemillError):
 
 
 class BadSteps:
-    """`history` has the metrics line of each step already taken. `rehearse` runs a step again, without learning."""
+    """`history` has the metrics line of each step already taken. `rehearse` runs a step again, without learning.
 
-    def __init__(self, train: Train, history: list[str], rehearse: Callable[[int], StepResult]) -> None:
-        self._train, self._rehearse = train, rehearse
+    A new phase may have gradients of another size, so what is usual is found afresh from each of `phase_starts`.
+    """
+
+    def __init__(
+        self,
+        train: Train,
+        history: list[str],
+        rehearse: Callable[[int], StepResult],
+        phase_starts: Collection[int] = (),
+    ) -> None:
+        self._train, self._rehearse, self._phase_starts = train, rehearse, phase_starts
         self._norms: deque[float] = deque(maxlen=_NORM_STEPS)
         self._skipped: list[int] = []
         self._last_good = 0
@@ -39,12 +48,13 @@ class BadSteps:
 
     def check(self, step: int, result: StepResult) -> str | None:
         """Record a step. If it was skipped, say why, or raise Diverged if the fault is not that batch's alone."""
+        usual = median(self._norms) if result.skipped and self._norms else math.nan
         self._note(step, result.grad_norm, skipped=result.skipped)
         if not result.skipped:
             return None
         cause = f"the loss is {result.loss:.4g} and the gradient norm is {result.grad_norm:.4g}"
         if result.finite:
-            cause += f", where {median(self._norms):.4g} is usual"
+            cause += f", where {usual:.4g} is usual"
         recent = [each for each in self._skipped if each > step - _LIMIT_STEPS]
         if self._weights_are_broken(step, result):
             raise Diverged(step, cause, recent[0])
@@ -65,3 +75,5 @@ class BadSteps:
         else:
             self._norms.append(norm)
             self._last_good = step
+        if step + 1 in self._phase_starts:
+            self._norms.clear()

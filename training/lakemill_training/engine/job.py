@@ -7,6 +7,7 @@ from lakemill.config.training import Parallel, Train
 from lakemill.indexed.plan import DataPlan
 from lakemill.storage import Location, locate
 from lakemill.storage.artifacts import Checkpoint, Record
+from lakemill_training.engine.batch import Masking
 from lakemill_training.models.architecture import Architecture
 from lakemill_training.models.huggingface.origin import Origin
 from lakemill_training.sync.plan import SyncPlan
@@ -17,6 +18,8 @@ class Job(Record):
     train: Train
     parallel: Parallel
     data: DataPlan
+    masking: Masking = "none"
+    opener: int | None = None  # as in `Batch.of_rows`
     checkpoints: str
     permit: tuple[str, str] | None = None  # a file and a token: the ranks store nothing once it holds another
     sample_losses: str | None = None  # a folder

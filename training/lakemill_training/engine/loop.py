@@ -5,16 +5,16 @@ import math
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 
-import numpy as np
 import torch
 
-from lakemill.errors import Interrupted, LakemillError
-from lakemill.indexed.samples import Samples
+from lakemill.errors import Interrupted
+from lakemill.indexed.samples import read_ahead
 from lakemill.storage.fencing import Permit, holding
 from lakemill_training.checkpoint.manifest import DIVERGED
 from lakemill_training.checkpoint.saver import Saver
 from lakemill_training.checkpoint.store import CheckpointStore, SavedState
 from lakemill_training.engine.bad_steps import BadSteps, Diverged
+from lakemill_training.engine.feeding import Feeder
 from lakemill_training.engine.job import Job, JobListener
 from lakemill_training.engine.meter import Meter
 from lakemill_training.engine.metrics import SKIPPED
@@ -43,28 +43,27 @@ def _train(
 ) -> None:
     settings, plan = job.train, job.data
     store = CheckpointStore(job.locate(job.checkpoints), plan.content_id)
-    trainer = Trainer(job.model, settings, job.parallel, mesh, dtype)
+    trainer = Trainer(job.model, settings, job.parallel, mesh, dtype, masked=job.masking != "none")
     history = _load(job, trainer, store)
     if trainer.compiled and mesh.world.rank == 0:
         listener.note("The first step compiles the model, which takes up to a minute. train.compile: false skips that.")
-    samples = Samples(plan.streams, plan.seq_len, plan.seed, job.locate, mmap=settings.reader == "mmap")
-    validation = _validation_batches(job, trainer)
+    feeder, phase_starts = Feeder(job, trainer.samples), [phase.first_step for phase in plan.later_phases]
+    validation = feeder.validation()
     steady = last_steady_step(settings)
     saver = Saver(
         store, mesh.world, settings.keep_checkpoints, listener.checkpoint, optimizer=settings.optimizer, spared=steady
     )
-    bad_steps = BadSteps(settings, history, lambda step: trainer.rehearse(step, samples.read(trainer.samples(step))))
+    bad_steps = BadSteps(settings, history, lambda step: trainer.rehearse(step, feeder.training(step)), phase_starts)
     losses = LossRecorder(
-        job.locate(job.sample_losses) if job.sample_losses and mesh.world.rank == 0 else None, history
+        job.locate(job.sample_losses) if job.sample_losses and mesh.world.rank == 0 else None, history, phase_starts
     )
     pusher = Pusher(job.sync, job.model, job.locate, mesh.world, listener.note) if job.sync else None
     meter = Meter(mesh, dtype, plan.global_batch * plan.seq_len, job.model.flops_per_token(plan.seq_len))
 
     steps = range(len(history) + 1, settings.steps + 1)
-    for step, tokens in zip(steps, samples.read_ahead(map(trainer.samples, steps)), strict=True):
-        _check_ids(tokens, job.model.vocab, step)
+    for step, batch in zip(steps, read_ahead(feeder.training, steps), strict=True):
         trainer.norm_limit = bad_steps.norm_limit
-        result = trainer.step(step, tokens)
+        result = trainer.step(step, batch)
         try:
             if (note := bad_steps.check(step, result)) and mesh.world.rank == 0:
                 listener.note(note)
@@ -72,15 +71,15 @@ def _train(
             saver.wait()
             _record(divergence, store, mesh)
             raise
-        figures, stopping = meter.finish(told_to_stop())
+        figures, stopping = meter.finish(told_to_stop(), result.tokens)
         values = {"loss": result.loss, "grad_norm": result.grad_norm, "lr": result.lr} | figures
-        values |= losses.add(result.loss, result.sample_losses)
+        values |= losses.add(result.loss, result.sample_losses) | feeder.losses_by_source(step, result)
         if result.skipped:
             values = {name: value for name, value in values.items() if math.isfinite(value)} | {SKIPPED: 1.0}
         last = step == settings.steps
         if validation and (last or step % settings.validate_every == 0):
-            loss, targets = torch.stack([trainer.evaluate(batch) for batch in validation]).sum(0).tolist()
-            values["val_loss"] = loss / targets
+            loss, targets = torch.stack([trainer.evaluate(each) for each in validation]).sum(0).tolist()
+            values["val_loss"] = loss / max(targets, 1)
         history.append(json.dumps({"step": step} | values))
         if mesh.world.rank == 0:
             listener.metrics(step, values)
@@ -122,21 +121,3 @@ def _record(divergence: Diverged, store: CheckpointStore, mesh: Mesh) -> None:
     if mesh.world.rank == 0:
         (store.root / DIVERGED).write_json(divergence.first_bad_step)
     all_reduce_(torch.zeros(1, device=mesh.device), mesh.world).item()
-
-
-def _validation_batches(job: Job, trainer: Trainer) -> list[np.ndarray]:
-    """This rank's part of a fixed sample of the held-out text, in which no token comes twice."""
-    plan = job.data
-    if plan.validation is None:
-        return []
-    samples = Samples([plan.validation], plan.seq_len, 0, job.locate, mmap=job.train.reader == "mmap")
-    count = min(job.train.validation_batches, -(-plan.validation.tokens // (plan.seq_len * plan.global_batch)))
-    return [samples.read(trainer.samples(batch + 1), once=True) for batch in range(count)]
-
-
-def _check_ids(tokens: np.ndarray, vocab: int, step: int) -> None:
-    if not 0 <= tokens.min() <= tokens.max() < vocab:
-        raise LakemillError(
-            f"Step {step} read token ids outside the model's vocabulary of {vocab:,}. "
-            "Build the shards again with the model's tokenizer."
-        )

@@ -60,12 +60,15 @@ class Meter:
     def start(self) -> None:
         self._started = _clock(self._mesh.device)
 
-    def finish(self, stop: bool) -> tuple[dict[str, float], bool]:
-        """The figures of the step just taken, and whether any rank was told to stop: one collective serves both."""
+    def finish(self, stop: bool, tokens: int | None = None) -> tuple[dict[str, float], bool]:
+        """The figures of the step just taken, and whether any rank was told to stop: one collective serves both.
+
+        `tokens` are those that were no padding, if there was any.
+        """
         device = self._mesh.device
         mine = torch.tensor([[peak_bytes(device) / 2**30, stop]], device=device)
         memory, stopping = all_gather(mine, self._mesh.world).amax(0).tolist()
-        rate = self._tokens / (_clock(device) - self._started)
+        rate = (tokens or self._tokens) / (_clock(device) - self._started)
         self._peak = max(self._peak, rate * self._flops_per_token)  # a faster step shows that it was measured too low
         figures = {"tokens_per_second": rate, "utilization": rate * self._flops_per_token / self._peak}
         return figures | {"peak_memory_gib": memory}, bool(stopping)

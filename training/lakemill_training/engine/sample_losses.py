@@ -3,6 +3,7 @@
 import json
 import math
 from collections import deque
+from collections.abc import Collection
 
 import numpy as np
 
@@ -19,12 +20,15 @@ _MEDIAN_DIFFERENCE = 0.954  # of two draws from a normal distribution, in standa
 class LossRecorder:
     """Flags loss spikes, and saves each sample's loss in `folder`.
 
-    `folder` is None on the ranks that only flag. `history` has the metrics line of each step already taken.
+    `folder` is None on the ranks that only flag. `history` has the metrics line of each step already taken. A step of
+    `phase_starts` reads another mixture, and is not compared with those before it.
     """
 
-    def __init__(self, folder: Location | None, history: list[str]) -> None:
+    def __init__(self, folder: Location | None, history: list[str], phase_starts: Collection[int] = ()) -> None:
         self._store = SampleLosses(folder) if folder else None
-        self._recent = deque((line["loss"] for line in map(json.loads, history) if "loss" in line), _NOISE_STEPS)
+        self._steps, self._phase_starts = len(history), phase_starts
+        phase = history[max((first - 1 for first in phase_starts if first <= len(history)), default=0) :]
+        self._recent = deque((line["loss"] for line in map(json.loads, phase) if "loss" in line), _NOISE_STEPS)
         self._unsaved: list[np.ndarray] = []
         if self._store:
             self._store.forget_after(len(history))
@@ -32,6 +36,9 @@ class LossRecorder:
     def add(self, loss: float, sample_losses: np.ndarray) -> dict[str, float]:
         """Record a step's losses, and return a spike metric if its loss stands out."""
         self._unsaved.append(sample_losses)
+        self._steps += 1
+        if self._steps in self._phase_starts:
+            self._recent.clear()
         if not math.isfinite(loss):
             return {}
         rise = spike(np.array(self._recent), loss)

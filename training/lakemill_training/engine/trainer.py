@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from lakemill.config.training import Parallel, Train
+from lakemill_training.engine.batch import Batch
 from lakemill_training.engine.checks import check_graphs
 from lakemill_training.engine.compiling import should_compile
 from lakemill_training.engine.cuda_graphs import GraphedStage
 from lakemill_training.models.architecture import Architecture
+from lakemill_training.models.documents import upload
 from lakemill_training.models.transformer import Transformer
 from lakemill_training.optim.data_parallel import DataParallel
 from lakemill_training.optim.schedule import learning_rate
@@ -32,6 +34,8 @@ class StepResult:
     grad_norm: float
     lr: float
     sample_losses: np.ndarray  # [global_batch], nats a token, in the order of the samples' numbers
+    sample_targets: np.ndarray  # [global_batch]: how many targets each sample's loss is the mean of
+    tokens: int  # without padding
     skipped: bool = False  # it changed neither the weights nor the optimizer
 
     @property
@@ -43,9 +47,21 @@ class Trainer:
     """Holds one rank's part of the model and the optimizer, and takes training steps.
 
     The weights are undefined until `optimizer.load`. It computes in `dtype`, and keeps masters in at least fp32.
+    `masked` says that its batches will have positions.
+
+    A step takes a `Batch`, or plain ids, [its samples, seq_len + 1]. All ranks must give it the same kind.
     """
 
-    def __init__(self, model: Architecture, train: Train, parallel: Parallel, mesh: Mesh, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: Architecture,
+        train: Train,
+        parallel: Parallel,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        *,
+        masked: bool = False,
+    ) -> None:
         check_graphs(train, parallel, cuda=mesh.device.type == "cuda")
         self._train, self._mesh = train, mesh
         self._rows = train.global_batch // parallel.data
@@ -76,7 +92,7 @@ class Trainer:
         self.norm_limit = math.inf  # a step whose gradient norm is higher is skipped
         self.compiled = should_compile(model, train, parallel, mesh.device.type)
         if self.compiled:
-            self.model.fuse()
+            self.model.fuse(masked=masked)
         self._stages = OneStage(self.model, train)
         if train.cuda_graphs:
             self._stages = GraphedStage(self.model, train)
@@ -88,71 +104,85 @@ class Trainer:
         first = (batch - 1) * self._train.global_batch + self._mesh.data.rank * self._rows
         return range(first, first + self._rows)
 
-    def backward(self, step: int, tokens: np.ndarray) -> tuple[Tensor, list[Tensor]]:
-        """Run both passes on `tokens`, [its samples, seq_len + 1]. Returns this rank's loss terms and gradients."""
+    def backward(self, step: int, batch: Batch | np.ndarray) -> tuple[Tensor, list[Tensor]]:
+        """Run both passes. Returns this rank's loss terms, and its gradients of the mean over the step's targets."""
+        return self._passes(step, batch)[:2]
+
+    def _passes(self, step: int, batch: Batch | np.ndarray) -> tuple[Tensor, list[Tensor], Tensor | None]:
+        """As `backward`, and for a `Batch` also each sample's number of targets, followed by the step's tokens."""
         if not self.model.training:
             self.model.train()
         # A replayed graph runs no hook, so its gradients are reduced after the last backward pass.
         self.optimizer.replicas.begin(None if self._train.cuda_graphs else self._rows // self._train.micro_batch)
-        return self._run(step, tokens), self.optimizer.total_gradients()
+        losses, gradients = self._run(step, batch), self.optimizer.total_gradients()
+        if not isinstance(batch, Batch):
+            return losses, gradients, None
+        # The passes divide by the number of positions, so that no rank needs another's count before they are done.
+        mesh, counts = self._mesh, np.zeros(self._train.global_batch + 1)
+        counts[self.samples(1)], counts[-1] = (batch.targets >= 0).sum(1), np.count_nonzero(batch.inputs >= 0)
+        summed = all_reduce_(upload(torch.from_numpy(counts), mesh.device), mesh.data)
+        scale = self._train.global_batch * self._train.seq_len / summed[:-1].sum().clamp(min=1)
+        torch._foreach_mul_(gradients, scale.to(gradients[0].dtype))
+        return losses, gradients, summed
 
-    def _enqueue_passes(self, step: int, tokens: np.ndarray) -> tuple[Tensor, list[Tensor]]:
-        """Gives each sample's summed loss followed by the gradient's norm, and this rank's gradients."""
-        losses, gradients = self.backward(step, tokens)
+    def _enqueue_passes(self, step: int, batch: Batch | np.ndarray) -> tuple[Tensor, list[Tensor]]:
+        """Gives one tensor of the samples' losses, any counts and the gradient's norm, and this rank's gradients."""
+        losses, gradients, counts = self._passes(step, batch)
         totals = all_reduce_(torch.cat([losses, self.optimizer.squared_norm(gradients)]), self._mesh.world)
         totals[-1].sqrt_()
-        return totals, gradients
+        return totals if counts is None else torch.cat([totals[:-1], counts, totals[-1:]]), gradients
 
-    def enqueue_step(self, step: int, tokens: np.ndarray) -> Tensor:
+    def enqueue_step(self, step: int, batch: Batch | np.ndarray) -> Tensor:
         """Queue the work of `step` without reading its figures, and so without skipping. The planner traces this."""
-        totals, gradients = self._enqueue_passes(step, tokens)
+        totals, gradients = self._enqueue_passes(step, batch)
         self.optimizer.step(gradients, totals[-1], learning_rate(self._train, step))
         return totals
 
-    def step(self, step: int, tokens: np.ndarray) -> StepResult:
+    def step(self, step: int, batch: Batch | np.ndarray) -> StepResult:
         """Take a step, unless it is bad. The host waits for the device once, before it queues the update."""
-        totals, gradients = self._enqueue_passes(step, tokens)
+        totals, gradients = self._enqueue_passes(step, batch)
         result = self._read(step, totals)
         if not result.skipped:
             self.optimizer.step(gradients, totals[-1], result.lr)
         return result
 
-    def rehearse(self, step: int, tokens: np.ndarray) -> StepResult:
+    def rehearse(self, step: int, batch: Batch | np.ndarray) -> StepResult:
         """The figures that a step would have now. Nothing changes."""
-        return self._read(step, self._enqueue_passes(step, tokens)[0])
+        return self._read(step, self._enqueue_passes(step, batch)[0])
 
     def _read(self, step: int, totals: Tensor) -> StepResult:
-        values = totals.cpu().numpy()
-        sample_losses, norm = values[:-1] / self._train.seq_len, float(values[-1])
-        loss = float(sample_losses.mean())
+        values, samples, length = totals.cpu().numpy(), self._train.global_batch, self._train.seq_len
+        sums, counts, norm = values[:samples], values[samples:-1], float(values[-1])
+        targets, tokens = (
+            (counts[:-1], int(counts[-1])) if len(counts) else (np.full(samples, length), samples * length)
+        )
+        loss = float(sums.sum() / max(targets.sum(), 1))
         skipped = not math.isfinite(loss + norm) or norm > self.norm_limit
-        return StepResult(loss, norm, learning_rate(self._train, step), sample_losses, skipped)
+        return StepResult(
+            loss, norm, learning_rate(self._train, step), sums / targets.clip(1), targets, tokens, skipped
+        )
 
     @torch.no_grad()
-    def evaluate(self, tokens: np.ndarray) -> Tensor:
-        """The summed loss and the number of targets of a global batch, in which -1 is padding."""
+    def evaluate(self, batch: Batch | np.ndarray) -> Tensor:
+        """The summed loss and the number of targets of a global batch."""
         self.model.eval()
-        mesh = self._mesh
+        mesh, batch = self._mesh, batch if isinstance(batch, Batch) else Batch.of_ids(batch)
         totals = torch.zeros(2, dtype=torch.float64, device=mesh.device)
         with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():  # too short to repay it
-            totals[0] = self._run(1, tokens).sum()
+            totals[0] = self._run(1, batch).sum()
         if mesh.is_last_stage and mesh.tensor.rank == 0 and mesh.context.rank == 0:
-            totals[1] = int(np.count_nonzero(tokens[:, 1:] >= 0))
+            totals[1] = int(np.count_nonzero(batch.targets >= 0))
         return all_reduce_(totals, mesh.world)
 
-    def _run(self, step: int, tokens: np.ndarray) -> Tensor:
+    def _run(self, step: int, batch: Batch | np.ndarray) -> Tensor:
         """This rank's contribution to the summed loss of each sample of the global batch."""
-        mesh = self._mesh
-        ids = self._upload(torch.from_numpy(tokens))
-        inputs, targets = (x.chunk(mesh.context.size, 1)[mesh.context.rank] for x in (ids[:, :-1], ids[:, 1:]))
-        keys = self._upload(sample_keys(self._train.seed, self.samples(step)))
-        mine = self._stages.run(inputs.clamp(min=0).contiguous(), targets, keys)
+        mesh, batch = self._mesh, batch if isinstance(batch, Batch) else Batch.of_ids(batch)
+        both = upload(torch.from_numpy(np.stack([batch.inputs.clip(0), batch.targets])), mesh.device)
+        inputs, targets = both.chunk(mesh.context.size, 2)[mesh.context.rank]
+        keys = upload(sample_keys(self._train.seed, self.samples(step)), mesh.device)
+        positions = None if batch.positions is None else torch.from_numpy(batch.positions)
+        mine = self._stages.run(inputs.contiguous(), targets, keys, positions)
         losses = torch.zeros(mesh.data.size, self._rows, dtype=torch.float64, device=mesh.device)
         if mine is not None and mesh.tensor.rank == 0:
             losses[mesh.data.rank] = mine
         return losses.flatten()
-
-    def _upload(self, values: Tensor) -> Tensor:
-        """A copy from pinned memory is only queued; from any other, the host would wait for the device."""
-        device = self._mesh.device
-        return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from lakemill.errors import LakemillError
+from lakemill.indexed.format import MASK
 from lakemill.indexed.plan import Part
 from lakemill.storage.hashing import digest, file_digest
 from lakemill_training.engine.job import Job
@@ -16,7 +17,7 @@ _AT_ONCE = 4
 
 def prefetch_inputs(job: Job) -> int:
     """Fetch and verify the job's files into the cache that the ranks read. Returns the shards' size in bytes."""
-    streams = [*job.data.streams, *([job.data.validation] if job.data.validation else [])]
+    streams = [*job.data.streams, *filter(None, [job.data.validation, job.data.validation_chat])]
     parts = [part for stream in streams for part in stream.parts]
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         size = sum(pool.map(lambda part: _prefetch_shard(job, part), {part.prefix: part for part in parts}.values()))
@@ -32,8 +33,10 @@ def prefetch_inputs(job: Job) -> int:
 
 def _prefetch_shard(job: Job, part: Part) -> int:
     paths = [_fetch(job, f"{part.prefix}.{suffix}") for suffix in ("bin", "idx")]
-    if digest([file_digest(path) for path in paths]) != part.content_id:
-        raise _differs(job, part.prefix, paths, "If that happens again, build it anew with --force tokenize.")
+    masks = [_fetch(job, part.prefix + MASK)] if part.mask_id else []
+    is_whole = digest([file_digest(path) for path in paths]) == part.content_id
+    if not is_whole or any(file_digest(path) != part.mask_id for path in masks):
+        raise _differs(job, part.prefix, paths + masks, "If that happens again, build it anew with --force tokenize.")
     return sum(path.stat().st_size for path in paths)
 
 

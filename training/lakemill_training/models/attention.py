@@ -4,23 +4,22 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lakemill_training.models.architecture import Architecture
+from lakemill_training.models.documents import DocumentBounds, causal_attention
 from lakemill_training.parallel.collectives import split_heads, split_sequence
 from lakemill_training.parallel.layers import ColumnParallelLinear, RowParallelLinear, project_together
 from lakemill_training.parallel.mesh import Mesh
 
 Rotation = tuple[Tensor, Tensor]
 
-# All but the fallback, which builds the sequence x sequence matrix.
-_TILED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
-
 
 def rotation(model: Architecture, positions: Tensor, dtype: torch.dtype) -> Rotation:
-    """The cosines and signed sines of RoPE, each [sequence, 1, 1, head_dim]. Channel `i` pairs with `i + half`."""
+    """The cosines and signed sines of RoPE, each [sequence, batch, 1, head_dim]. Channel `i` pairs with `i + half`.
+
+    `positions` are [sequence, batch], where a batch of 1 stands for all samples.
+    """
     steps = torch.arange(0, model.head_dim, 2, dtype=torch.float64, device=positions.device)
     frequencies = model.rope_base ** (-steps / model.head_dim)
     if scaling := model.rope_scaling:
@@ -30,7 +29,7 @@ def rotation(model: Architecture, positions: Tensor, dtype: torch.dtype) -> Rota
             low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
             kept = ((turns - low) / (high - low)).clamp(0, 1)
         frequencies = frequencies * (kept + (1 - kept) / scaling["factor"])
-    angles = positions[:, None, None, None] * frequencies
+    angles = positions[:, :, None, None] * frequencies
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
@@ -58,7 +57,7 @@ class SelfAttention(nn.Module):
             for _ in range(2)
         )
 
-    def forward(self, x: Tensor, rotary: Rotation | None) -> Tensor:
+    def forward(self, x: Tensor, rotary: Rotation | None, bounds: DocumentBounds | None = None) -> Tensor:
         # Each is [sequence, batch, heads, head_dim].
         q, k, v = (y.unflatten(2, (-1, self._head_dim)) for y in project_together(x, self.query, self.key, self.value))
         if self.query_norm and self.key_norm:
@@ -70,7 +69,5 @@ class SelfAttention(nn.Module):
         repeats = q.shape[2] // k.shape[2]
         if repeats > 1 and (k.shape[2] % self._context.size or (q.is_cuda and q.dtype == torch.float32)):
             k, v = k.repeat_interleave(repeats, 2), v.repeat_interleave(repeats, 2)
-        q, k, v = (split_heads(y, self._context).permute(1, 2, 0, 3) for y in (q, k, v))
-        with sdpa_kernel(_TILED):
-            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
-        return self.out(split_sequence(mixed.permute(2, 0, 1, 3), self._context).flatten(2))
+        mixed = (bounds.attention if bounds else causal_attention)(*(split_heads(y, self._context) for y in (q, k, v)))
+        return self.out(split_sequence(mixed, self._context).flatten(2))

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lakemill_training.models.architecture import Architecture
 from lakemill_training.models.attention import Rotation, SelfAttention
+from lakemill_training.models.documents import DocumentBounds
 from lakemill_training.parallel.layers import ParallelFFN
 from lakemill_training.parallel.mesh import Mesh
 from lakemill_training.parallel.randomness import RandomTracker
@@ -37,14 +38,18 @@ class Block(nn.Module):
         )
         self._whole, self._add_branch = Block._compute, _add_branch
 
-    def forward(self, x: Tensor, rotary: Rotation | None, random: RandomTracker) -> Tensor:
-        arguments = (self, x, rotary, random.after(2 * self._layer))
+    def forward(
+        self, x: Tensor, rotary: Rotation | None, random: RandomTracker, bounds: DocumentBounds | None = None
+    ) -> Tensor:
+        arguments = (self, x, rotary, random.after(2 * self._layer), bounds)
         if self._recompute and self.training:
             return checkpoint(self._whole, *arguments, use_reentrant=False, preserve_rng_state=False)
         return self._whole(*arguments)
 
-    def _compute(self, x: Tensor, rotary: Rotation | None, random: RandomTracker) -> Tensor:
-        x = self._add_branch(x, self.attention(self.attention_norm(x), rotary), random, 1)
+    def _compute(
+        self, x: Tensor, rotary: Rotation | None, random: RandomTracker, bounds: DocumentBounds | None
+    ) -> Tensor:
+        x = self._add_branch(x, self.attention(self.attention_norm(x), rotary, bounds), random, 1)
         return self._add_branch(x, self.ffn(self.ffn_norm(x)), random, 2)
 
     def fuse(self, compiled: Compiler, *, whole: bool) -> None:

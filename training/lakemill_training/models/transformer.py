@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lakemill_training.models.architecture import Architecture
 from lakemill_training.models.attention import HeadNorm, rotation
 from lakemill_training.models.blocks import Block, make_norm
+from lakemill_training.models.documents import DocumentBounds, upload
 from lakemill_training.parallel.boxes import Box
 from lakemill_training.parallel.collectives import reduce_from
 from lakemill_training.parallel.layers import SplitLayer, VocabParallelEmbedding
@@ -64,12 +65,15 @@ class Transformer(nn.Module):
     def _output_layer(self) -> VocabParallelEmbedding:
         return self.embedding if self.architecture.tied else self.head
 
-    def fuse(self) -> None:
-        """Compile by block. All blocks share one graph, so depth adds no time."""
+    def fuse(self, *, masked: bool = False) -> None:
+        """Compile by block. All blocks share one graph, so depth adds no time.
+
+        Attention that is `masked` by document has other shapes in each micro-batch, and stays outside.
+        """
         mesh, compiled = self._mesh, partial(torch.compile, dynamic=False)
         for block in self.blocks.values():
             assert isinstance(block, Block)
-            block.fuse(compiled, whole=mesh.tensor.size == mesh.context.size == 1)
+            block.fuse(compiled, whole=mesh.tensor.size == mesh.context.size == 1 and not masked)
         if mesh.is_last_stage and mesh.device.type == "cuda":
             self._loss = replace(self._loss, exponentiate=compiled(self._loss.exponentiate))
 
@@ -94,29 +98,37 @@ class Transformer(nn.Module):
             for name, parameter in self.named_parameters()
         ]
 
-    def forward(self, x: Tensor, targets: Tensor | None = None, keys: Tensor | None = None) -> Any:
+    def forward(
+        self, x: Tensor, targets: Tensor | None = None, keys: Tensor | None = None, positions: Tensor | None = None
+    ) -> Any:
         """Run this stage's layers on one micro-batch.
 
         The first stage takes ids, [batch, sequence / context], and the others the previous stage's activations.
 
         The last stage gives the summed loss, [1], and each sample's, [batch], of which only the first has a gradient.
         Without targets, it gives its part of the logits. Dropout needs the samples' `keys`.
+
+        `positions`, [batch, whole sequence] and on the host, begin at 0 in each document. Attention stays within it.
         """
         mesh, model = self._mesh, self.architecture
         pieces, piece = (mesh.tensor.size, mesh.tensor.rank) if self._sequence else (1, 0)
         length = x.shape[1] if mesh.is_first_stage else x.shape[0] * pieces
         first = mesh.context.rank * length
-        positions = torch.arange(first, first + length, device=x.device)
+        if positions is None:
+            bounds, positions = None, torch.arange(first, first + length, device=x.device).unsqueeze(1)
+        else:
+            bounds = DocumentBounds.of(positions, x.device)
+            positions = upload(positions[:, first : first + length].T.contiguous(), x.device)
         random = RandomTracker(self._dropout if self.training else 0.0, keys, first + piece * length // pieces)
 
         if mesh.is_first_stage:
             x = self.embedding.partial(x.T.contiguous())
             if model.traits.learned_positions:
-                x += self.positions.partial(positions).unsqueeze(1)
+                x += self.positions.partial(positions)
             x = random.dropout(reduce_from(x, mesh.tensor, sequence=self._sequence), site=0)
         rotary = None if model.traits.learned_positions else rotation(model, positions, x.dtype)
         for block in self.blocks.values():
-            x = block(x, rotary, random)
+            x = block(x, rotary, random, bounds)
         if not mesh.is_last_stage:
             return x
 

@@ -1,5 +1,7 @@
 """Running a step's micro-batches through the stages, on torch's GPipe and 1F1B schedules."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -14,9 +16,10 @@ class OneStage:
         self._model, self._micro_batch = model, train.micro_batch
         self._scale = 1 / (train.global_batch * train.seq_len)
 
-    def run(self, inputs: Tensor, targets: Tensor, keys: Tensor) -> Tensor | None:
+    def run(self, inputs: Tensor, targets: Tensor, keys: Tensor, positions: Tensor | None = None) -> Tensor | None:
         """Run all micro-batches, adding gradients in training mode. The last stage gets each sample's summed loss."""
-        batches = zip(*(whole.split(self._micro_batch) for whole in (inputs, targets, keys)), strict=True)
+        wholes = (each for each in (inputs, targets, keys, positions) if each is not None)
+        batches = zip(*(whole.split(self._micro_batch) for whole in wholes), strict=True)
         return torch.cat([self.learn(*batch) if self._model.training else self._model(*batch)[1] for batch in batches])
 
     def learn(self, *batch: Tensor) -> Tensor:
@@ -59,7 +62,10 @@ class Pipeline(OneStage):
         schedule = Schedule1F1B if parallel.schedule == "1f1b" and count >= parallel.pipeline else ScheduleGPipe
         self._schedule = schedule(stage, count, loss_fn=self._objective, scale_grads=False)
 
-    def run(self, inputs: Tensor, targets: Tensor, keys: Tensor) -> Tensor | None:
+    def run(self, inputs: Tensor, targets: Tensor, keys: Tensor, positions: Tensor | None = None) -> Tensor | None:
         step = self._schedule.step if self._model.training else self._schedule.eval
-        outputs = step(*([inputs] if self._mesh.is_first_stage else []), target=targets, targets=targets, keys=keys)
+        named: dict[str, Any] = {"targets": targets, "keys": keys} | (
+            {} if positions is None else {"positions": positions}
+        )
+        outputs = step(*([inputs] if self._mesh.is_first_stage else []), target=targets, **named)
         return None if outputs is None else outputs[1]

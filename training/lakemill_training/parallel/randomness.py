@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lakemill.indexed.order import hashes
+from lakemill.indexed.spans import hashes
 
 _MULTIPLIERS = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)  # MurmurHash3's, as int32
 

@@ -50,7 +50,7 @@ class _RankSizes:
         # RMSNorm keeps two fp32 copies, where LayerNorm keeps its input. Dropout keeps a byte an element.
         norm = 2 if self.traits.norm == "layer" else 1 + 2 * _MASTER / self.work.itemsize
         masks = bool(self.work.train.dropout) / self.work.itemsize
-        attention = (2 + (self.work.parallel.context > 1)) * self.inner + 2 * self.kv
+        attention = (2 + (self.work.parallel.context > 1 or self.work.masked)) * self.inner + 2 * self.kv
         attention += self.traits.qk_norm * (self.inner + self.kv) * 2 * _MASTER / self.work.itemsize
         return 2 * (norm + masks) * self.stream + attention + (4 if self.traits.gated else 2) * self.ffn
 

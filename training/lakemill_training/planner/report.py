@@ -119,7 +119,9 @@ def make_report(config: Config, gpus: int | None = None, gpu_memory_gib: float |
     model, machine, traces = _architecture(config), find_machine(config, gpus, gpu_memory_gib), _Traces()
     check_batch(config.train, config.parallel)
     check_model(model, config.train, config.parallel)
-    work = Workload(model, config.train, config.parallel, machine.itemsize(config), bool(config.model.from_))
+    work = Workload(
+        model, config.train, config.parallel, machine.itemsize(config), bool(config.model.from_), config.masks_documents
+    )
     count = gpus or config.parallel.ranks
     ranked = search.options(work, count, machine.ranks_per_node) if gpus or gpu_memory_gib else []
     if gpus and not ranked:

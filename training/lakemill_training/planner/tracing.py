@@ -17,7 +17,9 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lakemill_training.engine.batch import Batch
 from lakemill_training.engine.trainer import Trainer
+from lakemill_training.models.documents import DocumentBounds
 from lakemill_training.models.transformer import Transformer
 from lakemill_training.parallel.mesh import Mesh
 from lakemill_training.planner.estimate import estimate
@@ -137,7 +139,11 @@ def _trace_step(work: Workload, stage: int, layers: int, micro_batches: int) -> 
             trainer = Trainer(model, train, parallel, mesh, torch.bfloat16 if work.itemsize == 2 else torch.float32)
             _mark_phases(trainer.model, counter)
             counter.begin_phase()
-            trainer.enqueue_step(1, np.zeros((rows, train.seq_len + 1), np.int64))
+            ids = np.zeros((rows, train.seq_len), np.int64)
+            # Fake positions have no values to find bounds in. Two documents to a sample take as much memory as more.
+            halves = [train.seq_len // 2, train.seq_len - train.seq_len // 2] * train.micro_batch
+            with patch.object(DocumentBounds, "of", return_value=DocumentBounds([*filter(None, halves)], mesh.device)):
+                trainer.enqueue_step(1, Batch(ids, ids, ids) if work.masked else np.pad(ids, [(0, 0), (0, 1)]))
             figures = [*(counter.sent[group] for group in _GROUPS), *counter.peaks[1:]]
             weights, replicas = _storages(trainer.model.parameters()), trainer.optimizer.replicas
             state = {key: size for key, size in _storages(trainer.optimizer.tensors()).items() if key not in weights}

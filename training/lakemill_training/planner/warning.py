@@ -13,7 +13,9 @@ log = logging.getLogger(__name__)
 
 def warn_if_too_large(config: Config, model: Architecture) -> None:
     machine = find_machine(config)
-    peak = estimated_peak(Workload(model, config.train, config.parallel, machine.itemsize(config)))
+    peak = estimated_peak(
+        Workload(model, config.train, config.parallel, machine.itemsize(config), masked=config.masks_documents)
+    )
     if peak > machine.usable:
         log.warning(
             "Training will probably run out of memory: a rank needs about %s and can use %s of %s (%s). "

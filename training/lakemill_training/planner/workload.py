@@ -17,6 +17,7 @@ class Workload:
     parallel: Parallel
     itemsize: int  # of the type that it computes in
     pretrained: bool = False  # then a learned position table keeps its size
+    masked: bool = False  # attention stays within documents
 
     @property
     def micro_batches(self) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from dataclasses import dataclass
 from datetime import datetime
 from statistics import median
@@ -32,6 +33,7 @@ class Course(Record):
     steps: int
     warmup_steps: int
     last_steady_step: int
+    phase_starts: list[int] = []  # the first step of each phase but the first
     start: str | None = None  # as in Trained
     warnings: list[str] = []
 
@@ -41,6 +43,11 @@ class Course(Record):
 
     def write(self, work: Location) -> None:
         (work / _COURSE).write_json(self.model_dump(mode="json"))
+
+    def last_shared_step(self, other: "Course") -> float:
+        """Find how far two runs on the same data read alike: until one begins a phase that the other does not."""
+        pairs = zip(self.phase_starts, other.phase_starts, strict=True)
+        return min((min(pair) - 1 for pair in pairs if pair[0] != pair[1]), default=math.inf)
 
     def differences(self, other: "Course") -> set[str]:
         """Name the parts of the identities that differ, and in `train` and `model` the keys."""
@@ -76,7 +83,7 @@ class EarlierRun:
         """Where the trouble began, if the run diverged."""
         return read_hint(self.store.root / DIVERGED, int)
 
-    def sound_step(self, highest: int) -> int | None:
+    def sound_step(self, highest: float) -> int | None:
         """Find the newest checkpoint, up to a step, that is intact and from before any divergence."""
         if first_bad := self.first_bad_step:
             highest = min(highest, first_bad - 2)  # the step before the bad one is the one that did the harm
@@ -87,13 +94,14 @@ class EarlierRun:
             except DamagedCheckpoint as damage:
                 log.warning("Cannot go on from the checkpoint of step %d: %s.", step, damage)
                 continue
-            if not (first_bad and _has_blown_up(saved.metrics())):
+            phase_start = max((first for first in self.course.phase_starts if first <= step), default=1)
+            if not (first_bad and _has_blown_up(saved.metrics().splitlines()[phase_start - 1 :])):
                 return step
         return None
 
 
-def _has_blown_up(metrics: bytes) -> bool:
+def _has_blown_up(metrics: list[bytes]) -> bool:
     """A loss can soar for many steps before any is bad."""
-    losses = [line["loss"] for line in map(json.loads, metrics.splitlines()) if "loss" in line]
+    losses = [line["loss"] for line in map(json.loads, metrics) if "loss" in line]
     levels = [median(losses[max(stop - _LEVEL_STEPS, 0) : stop]) for stop in range(1, len(losses) + 1)]
     return bool(levels) and levels[-1] > min(levels) + _BLOWN_UP

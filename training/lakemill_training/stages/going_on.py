@@ -54,6 +54,7 @@ def own_course(context: StageContext, identity: dict[str, Any], plan: DataPlan) 
         steps=plan.steps,
         warmup_steps=warmup_steps(train),
         last_steady_step=last_steady_step(train),
+        phase_starts=[phase.first_step for phase in plan.later_phases],
     )
 
 
@@ -85,10 +86,11 @@ def begin(context: StageContext, course: Course, store: CheckpointStore) -> Cour
 def _as_asked(step: int, course: Course, related: list[EarlierRun]) -> Start:
     if step >= course.steps:
         raise UsageError(f"train.from_step is {step:,}, but the run ends at step {course.steps:,}. Raise train.steps.")
-    for run in related:
-        if step in (each.step for each in run.store.published()):
-            return run, step
-    steps = sorted({each.step for run in related for each in run.store.published()})
+    held = [(run, each.step) for run in related for each in run.store.published()]
+    held = [(run, its) for run, its in held if its <= course.last_shared_step(run.course)]
+    if start := next((each for each in held if each[1] == step), None):
+        return start
+    steps = sorted({its for _, its in held})
     raise UsageError(
         f"train.from_step is {step:,}, but no run with the same data, model and optimizer has that checkpoint. "
         + (f"Use one of: {', '.join(map(str, steps))}." if steps else "Remove it, to start from step 0.")
@@ -98,8 +100,12 @@ def _as_asked(step: int, course: Course, related: list[EarlierRun]) -> Start:
 def _lengthened(course: Course, related: list[EarlierRun]) -> Start | None:
     """Find the furthest checkpoint that lies before both its own run's decay and this one's."""
     same = [run for run in related if course.differences(run.course) <= _LENGTH | {"train.from_step"}]
-    for run in sorted(same, key=lambda run: -min(run.course.last_steady_step, course.last_steady_step)):
-        if step := run.sound_step(min(run.course.last_steady_step, course.last_steady_step)):
+
+    def furthest(run: EarlierRun) -> float:
+        return min(run.course.last_steady_step, course.last_steady_step, course.last_shared_step(run.course))
+
+    for run in sorted(same, key=lambda run: -furthest(run)):
+        if step := run.sound_step(furthest(run)):
             return run, step
     return None
 
@@ -107,7 +113,9 @@ def _lengthened(course: Course, related: list[EarlierRun]) -> Start | None:
 def _after_divergence(train: Train, course: Course, related: list[EarlierRun]) -> Start | None:
     """Go on from the last related run, if it diverged at a higher rate."""
     if related and _diverged_at_higher_rate(train, related[0]):
-        step = related[0].sound_step(course.last_steady_step or course.steps - 1)
+        step = related[0].sound_step(
+            min(course.last_steady_step or course.steps - 1, course.last_shared_step(related[0].course))
+        )
         return (related[0], step) if step else None
     return None
 
@@ -136,6 +144,7 @@ def _why_afresh(train: Train, course: Course, last: EarlierRun) -> str | None:
         run, changed, lack = "the run that diverged", changed - _RATES, "it has no checkpoint from before the trouble"
     elif train.decay == "wsd" and longer and not ("parent" in changed and "parent" in course.identity):
         run, lack = f"the run of {last.course.steps:,} steps", "it has no checkpoint left from before its decay"
+        lack += " and its second phase" * bool(last.course.phase_starts)
     else:
         return None
     names = sorted({_IN_WORDS.get(key, key) for key in changed})

@@ -6,6 +6,7 @@ from lakemill.storage.hashing import digest, file_digest
 from lakemill.storage.home import Home
 from lakemill_training.data.content import remembered
 from lakemill_training.data.external import pin_shard
+from lakemill_training.data.mixture import unphased
 from lakemill_training.engine.checks import check_batch, check_model
 from lakemill_training.launch.launchers import check_launcher
 from lakemill_training.models.architecture import Architecture, design
@@ -20,6 +21,11 @@ def check(config: Config) -> None:
     """Make the checks that need neither storage nor the network."""
     check_launcher(config)
     check_batch(config.train, config.parallel)
+    if config.train.cuda_graphs and config.masks_documents:
+        raise UsageError(
+            "train.cuda_graphs cannot capture attention within documents, whose bounds differ in each micro-batch. "
+            "Set train.cuda_graphs or train.mask_documents to false."
+        )
     if not config.model.from_:
         check_model(_designed(config), config.train, config.parallel)
     for source in config.sources:
@@ -55,7 +61,7 @@ def pin(home: Home) -> Pinned:
 
 def warnings(home: Home, pinned: Pinned) -> list[str]:
     model = pinned.origin.architecture(home.locate) if pinned.origin else _designed(home.config)
-    return list(cautions(home.config, model))
+    return [*cautions(home.config, model), *unphased(home.config.train, [each.name for each in home.config.sources])]
 
 
 def _folder_id(home: Home, origin: Origin, model: Architecture) -> str:

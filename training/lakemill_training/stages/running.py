@@ -5,32 +5,36 @@ import logging
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import harmonic_mean
 from typing import Any
 
+from tokenizers import Tokenizer
+
+from lakemill.config import Config
 from lakemill.errors import Interrupted, LakemillError, UsageError
 from lakemill.pipeline.stage import StageContext
 from lakemill.progress import Report, progress
 from lakemill.registry.training_run import Provenance, TrainingTracker
-from lakemill.storage.artifacts import Checkpoint, Curated, FittedTokenizer, Tokenized, TrainingResult
-from lakemill.storage.hashing import file_digest
+from lakemill.storage.artifacts import Checkpoint, Curated, Tokenized
 from lakemill.storage.outcome import Outcome
 from lakemill_training.checkpoint.manifest import DIVERGED
 from lakemill_training.checkpoint.store import CheckpointStore, DamagedCheckpoint, SavedState
+from lakemill_training.data.conversations import count_conversations, left_out
 from lakemill_training.data.mixture import describe
 from lakemill_training.data.planning import PLAN, make_plan
 from lakemill_training.disk import writing_to
+from lakemill_training.engine.batch import Masking
 from lakemill_training.engine.checks import check_batch, check_model
 from lakemill_training.engine.job import Job
-from lakemill_training.engine.metrics import SKIPPED, SPIKE
+from lakemill_training.engine.metrics import SKIPPED
 from lakemill_training.launch.launchers import Launcher, launcher_for
 from lakemill_training.models.architecture import Architecture, design
-from lakemill_training.models.huggingface.export import export
+from lakemill_training.models.huggingface.config import generation_settings, stop_ids
 from lakemill_training.models.huggingface.origin import Origin
 from lakemill_training.models.huggingface.weights import PretrainedWeights
 from lakemill_training.stages import going_on
 from lakemill_training.stages.courses import CHECKPOINTS, SAMPLE_LOSSES, Course, EarlierRun
 from lakemill_training.stages.pinned import Pinned
+from lakemill_training.stages.summing_up import summed_up
 from lakemill_training.sync.plan import plan_sync
 
 log = logging.getLogger(__name__)
@@ -46,8 +50,10 @@ def run(context: StageContext[Pinned], identity: dict[str, Any]) -> Outcome:
     model = _architecture(context, origin, data)
     check_batch(config.train, config.parallel)
     check_model(model, config.train, config.parallel)
-    launcher = launcher_for(context)
+    launcher, generation = launcher_for(context), _generation_settings(context, model)
     with writing_to(context.work, "the data plan in"):
+        for warning in left_out(config, count_conversations(home, data)):
+            log.warning("%s", warning)
         plan, held_out_files = make_plan(context, data, pinned.indexed)
         describe(plan)
         store = CheckpointStore(context.work / CHECKPOINTS, plan.content_id)
@@ -75,6 +81,8 @@ def run(context: StageContext[Pinned], identity: dict[str, Any]) -> Outcome:
         ),
         parallel=config.parallel,
         data=plan,
+        masking=_masking(config),
+        opener=None if data.opening_ids else data.eod_id,
         checkpoints=store.root.uri,
         permit=(permit.uri, token),
         sample_losses=(context.work / SAMPLE_LOSSES).uri,
@@ -82,7 +90,7 @@ def run(context: StageContext[Pinned], identity: dict[str, Any]) -> Outcome:
         origin=origin,
         branch=branch,
         s3=config.s3,
-        sync=plan_sync(config.sync, data.tokenizer),
+        sync=plan_sync(config.sync, data.tokenizer, stop_ids(generation)),
     )
     try:
         _train(context, job, store, launcher)
@@ -93,7 +101,19 @@ def run(context: StageContext[Pinned], identity: dict[str, Any]) -> Outcome:
             course.write(context.work)  # a run that an earlier release began has none yet
             raise LakemillError(f"{error} {going_on.advice_after_divergence(this)}") from error
         raise
-    return _result(context, job, store, course, held_out_files)
+    return summed_up(context, job, store, course, held_out_files, generation)
+
+
+def _masking(config: Config) -> Masking:
+    return "all" if config.train.mask_documents is True else "conversations" if config.masks_documents else "none"
+
+
+def _generation_settings(context: StageContext[Pinned], model: Architecture) -> dict[str, Any]:
+    """Keep those of `model.from`, however many versions lie between. A model that learns turns stops at their end."""
+    origin, data = context.pinned.origin, context.result(Tokenized)
+    learns_turns = origin is None or any(shard.mask_id for shard in data.shards)
+    theirs = origin.generation_settings(context.home.locate) if origin else {}
+    return generation_settings(model, theirs, data.turn_end_id if learns_turns else None)
 
 
 def _verify_branch(context: StageContext[Pinned], branch: Checkpoint) -> None:
@@ -106,66 +126,16 @@ def _verify_branch(context: StageContext[Pinned], branch: Checkpoint) -> None:
         ) from None
 
 
-def _result(
-    context: StageContext[Pinned], job: Job, store: CheckpointStore, course: Course, held_out_files: list[str]
-) -> Outcome:
-    """Export the last checkpoint, and sum the run up."""
-    home, data, plan, model, resume = context.home, context.result(Tokenized), job.data, job.model, job.resume
-    final, folder, metrics = store.open(plan.steps), context.attempt / "model", context.attempt / "metrics.jsonl"
-    tokenizer = home.locate(data.tokenizer.rpartition("/")[0]).fetch()
-    with writing_to(folder, "the model"), folder.writing() as local:
-        export(final, model, tokenizer, local)
-        digests = {file.name: file_digest(file) for file in sorted(local.glob("[!.]*")) if file.is_file()}
-        metrics.write_bytes(final.metrics())
-    history = [json.loads(line) for line in final.metrics().splitlines()]
-    skipped, checkpoints = [line["step"] for line in history if SKIPPED in line], store.published()
-    trained = TrainingResult(
-        steps=plan.steps,
-        resumed_from=resume,
-        tokens_per_second=harmonic_mean([line["tokens_per_second"] for line in history]),
-        export=folder.uri,
-        metrics=metrics.uri,
-        loss=next(line["loss"] for line in reversed(history) if SKIPPED not in line),
-        parameters=model.parameters,
-        tokens=plan.steps * plan.global_batch * plan.seq_len,
-        epochs=plan.epochs(),
-        checkpoints=checkpoints,
-        held_out_files=held_out_files,
-        data_plan=(context.work / PLAN).uri,
-        sample_losses=job.sample_losses,
-        spikes={line["step"]: line[SPIKE] for line in history if SPIKE in line},
-        digests=digests,
-        before_decay=next((each for each in checkpoints if each.step == course.last_steady_step), None),
-        parent_step=job.branch.step if job.branch else None,
-        skipped_steps=skipped,
-        start=course.start,
-        warnings=[*course.warnings, *_skipped_in_words(skipped)],
-        fixed_inputs=context.pinned.fixed_inputs(context.content_id(FittedTokenizer)),
-    )
-    summary = (
-        f"{trained.parameters:,} parameters, {trained.steps:,} steps, loss {trained.loss:.3f}, "
-        f"{trained.tokens_per_second:,.0f} tokens/s" + (f", resumed from step {resume}" if resume else "")
-    )
-    return Outcome.of(trained, summary=summary)
-
-
-def _skipped_in_words(steps: list[int]) -> list[str]:
-    if not steps:
-        return []
-    return [
-        f"Training skipped {len(steps):,} bad step(s), first step {steps[0]}, and learned nothing from their "
-        "batches. `lakemill trace model` lists them, and `lakemill trace step` their documents."
-    ]
-
-
 def _architecture(context: StageContext[Pinned], origin: Origin | None, data: Tokenized) -> Architecture:
     config, locate = context.config, context.home.locate
     if origin is None:
-        return design(config.model, vocab=data.vocab_size, seq_len=config.train.seq_len, eod_id=data.eod_id)
+        model = design(config.model, vocab=data.vocab_size, seq_len=config.train.seq_len, eod_id=data.eod_id)
+        return model.model_copy(update={"bos_id": data.opening_ids[0]}) if data.opening_ids else model
     model = origin.architecture(locate)
     if context.parent:
         tokenizers = (locate(origin.place) / "tokenizer.json", locate(data.tokenizer))
-        if tokenizers[0].read_json() != tokenizers[1].read_json():
+        theirs, ours = (Tokenizer.from_buffer(file.read_bytes()).get_vocab() for file in tokenizers)
+        if theirs != ours:
             raise UsageError(
                 f"Version {context.parent.version} has another tokenizer, so it cannot be continued on these shards. "
                 "Set retrain.mode to scratch for one run."

@@ -38,7 +38,7 @@ class TrainModel(CachedStage[Pinned]):
             "train": config.train.recipe(),
             "model": config.model.hashed(exclude={"from_"}),
             "weights": {source.name: source.weight for source in config.sources},
-            "shards": digest(sorted([shard.source, shard.split, shard.content_id] for shard in shards)),
+            "shards": digest(sorted(shard.identity for shard in shards)),
             "tokenizer": context.content_id(FittedTokenizer),
         }
         if "indexed" in parts:

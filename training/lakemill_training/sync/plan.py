@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from typing import Literal
 
 from lakemill import secrets
@@ -16,9 +17,10 @@ class SyncPlan(Record):
     every: int
     precision: Literal["bf16", "fp8"]
     tokenizer: str  # the URI of a tokenizer.json
+    stop_ids: list[int] = []
 
 
-def plan_sync(settings: Sync, tokenizer: str) -> SyncPlan | None:
+def plan_sync(settings: Sync, tokenizer: str, stop_ids: Sequence[int] = ()) -> SyncPlan | None:
     """Decide whether the ranks push weights, and put the token in the environment if they do.
 
     Call before the ranks are launched: they inherit this process's environment.
@@ -30,4 +32,6 @@ def plan_sync(settings: Sync, tokenizer: str) -> SyncPlan | None:
         return None
     os.environ[TOKEN_VARIABLE] = token
     url = secrets.without_login(settings.url)
-    return SyncPlan(url=url, every=settings.every, precision=settings.precision, tokenizer=tokenizer)
+    return SyncPlan(
+        url=url, every=settings.every, precision=settings.precision, tokenizer=tokenizer, stop_ids=list(stop_ids)
+    )

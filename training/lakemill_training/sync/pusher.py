@@ -46,5 +46,7 @@ class Pusher:
     def _encode(self, step: int, weights: Gathered) -> bytes:
         model, tokenizer = self._model, self._locate(self._plan.tokenizer).read_json()
         tensors = ((name, assemble(weights, stored)) for name, stored in stored_tensors(model).items())
-        metadata = codec.PayloadMetadata(step=step, config=to_config(model), tokenizer=tokenizer)
+        settings = self._locate(f"{self._plan.tokenizer.rpartition('/')[0]}/tokenizer_config.json").read_json()
+        config = to_config(model) | ({"eos_token_id": self._plan.stop_ids} if self._plan.stop_ids else {})
+        metadata = codec.PayloadMetadata(step=step, config=config, tokenizer=tokenizer, tokenizer_config=settings)
         return codec.encode(tensors, metadata, self._plan.precision)

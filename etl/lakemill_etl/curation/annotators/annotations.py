@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from lakemill.errors import LakemillError
 from lakemill.storage import Location
-from lakemill_etl.curation.annotators.annotator import Annotator, Batch
+from lakemill_etl.curation.annotators.annotator import Annotator, Batch, Conversations
 from lakemill_etl.curation.cuts import apply_cuts
 
 _BATCH_BYTES = 1 << 18  # so that a batch's arrays stay in the processor's cache
@@ -55,6 +55,7 @@ class Annotations:
     read: Callable[[list[str]], Iterator[pa.Table]]  # yields these columns of the rows, in order
     count: int
     cache: FileCache | None = None
+    is_chat: bool = False  # the texts are transcripts
 
     def of_all(self, annotators: Sequence[Annotator]) -> list[pa.Table]:
         """Give each annotator's columns. The text is read at most once, for those that are not cached."""
@@ -96,8 +97,9 @@ class Annotations:
                 texts = apply_cuts(some["text"], cuts.take(chosen + start))
                 some = some.set_column(some.schema.get_field_index("text"), "text", texts)
             for batch in _batches(some):
+                chat = Conversations(batch) if self.is_chat else None
                 for annotator, its in zip(annotators, pieces, strict=True):
-                    its.append(pa.table(annotator.annotate(batch)))
+                    its.append(pa.table(annotator.annotate_conversations(chat) if chat else annotator.annotate(batch)))
             start += len(rows)
         return [pa.concat_tables(its).combine_chunks() for its in pieces]
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
+from lakemill.chat.transcript import ASSISTANT, USER, spoken
 from lakemill.config.section import Section
 from lakemill.storage.hashing import digest
 
@@ -50,6 +51,20 @@ class Batch:
         return shingles(self.words)
 
 
+class Conversations:
+    """Some transcripts, and the batches of text that annotators read in their place."""
+
+    def __init__(self, stored: Batch) -> None:
+        self.stored = stored
+        self._batches: dict[tuple[str, ...], Batch] = {}
+
+    def said_by(self, *roles: str) -> Batch:
+        if roles not in self._batches:
+            texts = [spoken(text or "", roles) for text in self.stored.texts.to_pylist()]
+            self._batches[roles] = Batch(pa.array(texts, self.stored.texts.type), self.stored.metadata)
+        return self._batches[roles]
+
+
 class Annotator(ABC):
     """One step. Its columns are cached by `content_id`, so whatever only `failures` uses stays out of `identity`.
 
@@ -77,8 +92,19 @@ class Annotator(ABC):
     def annotate(self, batch: Batch) -> Columns:
         """Measure each document by itself, the same way every time. No column may hold its text."""
 
+    def annotate_conversations(self, conversations: Conversations) -> Columns:
+        """Measure each conversation. A filter reads the dialogue, without the system prompt or the roles' names."""
+        return self.annotate(conversations.said_by(USER, ASSISTANT))
+
     def failures(self, columns: pa.Table) -> Failures:
         return {}
+
+
+class OfStoredText(Annotator):
+    """A step that describes the text as the tables hold it, be it a document or a transcript."""
+
+    def annotate_conversations(self, conversations: Conversations) -> Columns:
+        return self.annotate(conversations.stored)
 
 
 def marked(column: pa.ChunkedArray) -> np.ndarray:

@@ -32,6 +32,7 @@ class Examiner:
     evaluation_id: str = ""  # a hash of the evaluation text that `overlap` was made from
     blocklist: Annotator | None = None
     quality: Annotator | None = None
+    is_chat: bool = False
 
     @cached_property
     def annotators(self) -> list[Annotator]:
@@ -45,6 +46,7 @@ class Examiner:
         evaluation = f"{self.evaluation_id} {settings.decontaminate_words}"
         found = (
             steps.Size(),
+            steps.IsConversation() if self.is_chat else None,
             {"near": steps.Signature(), "exact": steps.Composed()}.get(settings.dedup),
             steps.Redacted() if settings.redact_pii else None,
             self.blocklist,
@@ -83,7 +85,7 @@ class Examiner:
         rows = pa.table(
             {"text": texts, "metadata": pa.nulls(len(texts), pa.string()) if metadata is None else metadata}
         )
-        return self.facts(Annotations(lambda columns: iter([rows.select(columns)]), len(rows)))
+        return self.facts(Annotations(lambda columns: iter([rows.select(columns)]), len(rows), None, self.is_chat))
 
     def facts(self, annotations: Annotations, boilerplate: pa.ChunkedArray | None = None) -> pa.Table:
         """Give each row its `verdict` (the first rule that drops it) and `cuts`, and the columns that steps carry."""

@@ -8,21 +8,41 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakemill.chat.transcript import ROLES, messages_in
 from lakemill.config.filters import Fineweb, Gopher
 from lakemill_etl.curation import phones, redaction, rules
-from lakemill_etl.curation.annotators.annotator import Annotator, Batch, Columns, Failures, beyond_limits, marked
+from lakemill_etl.curation.annotators.annotator import (
+    Annotator,
+    Batch,
+    Columns,
+    Conversations,
+    Failures,
+    OfStoredText,
+    beyond_limits,
+    marked,
+)
 from lakemill_etl.readers.rows import doc_id
 
 if TYPE_CHECKING:
     from lakemill_etl.curation.annotators.overlap import Overlap
 
 
-class Size(Annotator):
+class Size(OfStoredText):
     follows_cuts = True
     carried = ("size",)
 
     def annotate(self, batch: Batch) -> Columns:
         return {"size": pc.binary_length(batch.texts).cast(pa.int64())}
+
+
+class IsConversation(OfStoredText):
+    """A topic that was read as text before may have left rows that the broker no longer has."""
+
+    def annotate(self, batch: Batch) -> Columns:
+        return {"is_text": np.array([not messages_in(text or "") for text in batch.texts.to_pylist()], bool)}
+
+    def failures(self, columns: pa.Table) -> Failures:
+        return {"not_a_conversation": marked(columns["is_text"])}
 
 
 class DefaultFilter(Annotator):
@@ -77,6 +97,9 @@ class Contamination(Annotator):
     def annotate(self, batch: Batch) -> Columns:
         return {"contaminated": self.overlap.found_in(batch.normalized)}
 
+    def annotate_conversations(self, conversations: Conversations) -> Columns:
+        return self.annotate(conversations.said_by(*ROLES))
+
     def failures(self, columns: pa.Table) -> Failures:
         return {"contaminated": marked(columns["contaminated"])}
 
@@ -104,11 +127,19 @@ class Signature(Annotator):
     def annotate(self, batch: Batch) -> Columns:
         from lakemill_etl.curation.dedup import minhash
 
-        keys = minhash.band_keys(batch.normalized, batch.shingles)
-        return {"bands": pa.Array.from_buffers(pa.binary(8 * rules.BANDS), len(keys), [None, pa.py_buffer(keys)])}
+        return _as_bands(minhash.band_keys(batch.normalized, batch.shingles))
+
+    def annotate_conversations(self, conversations: Conversations) -> Columns:
+        from lakemill_etl.curation.dedup.similarity import conversation_keys
+
+        return _as_bands(conversation_keys([text or "" for text in conversations.stored.texts.to_pylist()]))
 
 
-class Composed(Annotator):
+def _as_bands(keys: np.ndarray) -> Columns:
+    return {"bands": pa.Array.from_buffers(pa.binary(8 * rules.BANDS), len(keys), [None, pa.py_buffer(keys)])}
+
+
+class Composed(OfStoredText):
     """The doc_id that a text would have in Unicode's composed form, if it is in another. For `dedup: exact`."""
 
     follows_cuts = True
@@ -122,7 +153,7 @@ class Composed(Annotator):
         return {"composed_id": pa.array(ids, pa.string())}
 
 
-class Redacted(Annotator):
+class Redacted(OfStoredText):
     """A hash of the redacted text, where the patterns that `text_version` names do not alone determine it."""
 
     follows_cuts = True

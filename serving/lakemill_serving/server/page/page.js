@@ -1,44 +1,20 @@
 // Prompts and model output reach the page only through textContent and append, so they are never markup.
 
+import { answer, forget } from "./chat.js";
+import { call, element, explain, stream, useKey } from "./client.js";
+
 const REFRESH_MS = 3000;
 const NO_CHALLENGER = "There is no challenger. One appears when a new version is not promoted.";
+const CANNOT_CHAT = "It has no chat template, so it only continues text.";
+const USUAL_TOKENS = { text: 64, chat: 256 };
 
-const element = (id) => document.getElementById(id);
 const cards = new Map();
 let models = new Map();
-let apiKey = ""; // kept in memory only
 let running = null; // the AbortController of the requests in flight
+let view = null; // "text" or "chat", once the models are known
+let tokensChosen = false; // by the user
 
-async function call(path, options = {}) {
-  const headers = { "Content-Type": "application/json" };
-  if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    element("unlock").hidden = false;
-    throw new Error(apiKey ? "The server refused that API key." : "This server needs an API key.");
-  }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
-}
-
-const explain = (error) => (error instanceof TypeError ? "The server does not answer." : error.message);
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let pending = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (pending + read.value).split("\n\n");
-    pending = lines.pop();
-    for (const data of lines.map((line) => line.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
-  }
-  throw new Error("The connection ended before the text did.");
-}
+const askable = () => [...models.values()].filter((model) => view !== "chat" || model.chat);
 
 function write(card, parts) {
   for (const [name, text] of Object.entries(parts)) card.querySelector(`.${name}`).textContent = text;
@@ -66,16 +42,44 @@ function showModels() {
     const model = models.get(name);
     card.classList.toggle("absent", !model);
     const ready = model?.erased ? "Ready. Marked erased: it may recite erased documents." : "Ready";
-    write(card, { weights: model && model.weights !== name ? model.weights : "", summary: model ? ready : NO_CHALLENGER });
+    const summary = !model ? NO_CHALLENGER : view === "chat" && !model.chat ? CANNOT_CHAT : ready;
+    write(card, { weights: model && model.weights !== name ? model.weights : "", summary });
   }
-  element("go").disabled = running !== null || models.size === 0;
+  element("go").disabled = running !== null || askable().length === 0;
   element("stop").disabled = running === null;
+  for (const id of ["clear", "view-text", "view-chat"]) element(id).disabled = running !== null;
+  if (!tokensChosen && askable().length) {
+    // Half of a short context is left for the prompt.
+    const limits = askable().flatMap((model) => [Math.max(model.context_length >> 1, 1), model.max_tokens]);
+    element("max-tokens").value = Math.min(USUAL_TOKENS[view], ...limits);
+  }
+}
+
+function clearCards() {
+  for (const card of cards.values()) {
+    card.classList.remove("answered");
+    card.querySelector(".summary").classList.remove("failed");
+    write(card, { prompt: "", completion: "" });
+    forget(card);
+  }
+  showModels();
+}
+
+function showView(name) {
+  view = document.body.dataset.view = name;
+  for (const each of ["text", "chat"]) element(`view-${each}`).setAttribute("aria-pressed", each === name);
+  element("go").textContent = name === "chat" ? "Send" : "Generate";
+  element("prompt-label").textContent = name === "chat" ? "Message" : "Prompt";
+  element("prompt").placeholder = name === "chat" ? "Ask a question" : "Once upon a time";
+  element("prompt").rows = name === "chat" ? 2 : 4;
+  clearCards();
 }
 
 async function refresh() {
   try {
     const listing = await (await call("v1/models")).json();
     models = new Map(listing.data.map((model) => [model.id, model]));
+    if (view === null && models.size) showView(listing.data[0].chat ? "chat" : "text");
     element("unlock").hidden = true;
     element("notice").textContent = models.size ? "" : "No model is loaded yet. It will appear here when it is.";
   } catch (error) {
@@ -84,26 +88,21 @@ async function refresh() {
   showModels();
 }
 
-async function complete(name, settings, signal) {
+function complete(card, request, signal, onModel) {
+  write(card, { prompt: request.prompt });
+  return stream("v1/completions", request, signal, onModel, (choice) => card.querySelector(".completion").append(choice.text));
+}
+
+async function ask(name, settings, signal) {
   const card = cards.get(name);
-  const began = performance.now();
-  let ending = "";
   card.classList.remove("absent");
   card.classList.add("answered");
-  write(card, { prompt: settings.prompt, summary: "Writing…" });
+  card.querySelector(".summary").classList.remove("failed");
+  write(card, { summary: "Writing…" });
   try {
-    const body = JSON.stringify({ ...settings, model: name, stream: true, stream_options: { include_usage: true } });
-    for await (const event of events(await call("v1/completions", { method: "POST", body, signal }))) {
-      write(card, { weights: event.model === name ? "" : event.model });
-      for (const choice of event.choices) {
-        card.querySelector(".completion").append(choice.text);
-        ending = choice.finish_reason === "stop" ? "ended its text" : "reached max tokens";
-      }
-      if (event.usage) {
-        const seconds = ((performance.now() - began) / 1000).toFixed(1);
-        write(card, { summary: `${event.usage.completion_tokens} tokens in ${seconds} s · ${ending} · seed ${settings.seed}` });
-      }
-    }
+    const request = { ...settings, model: name };
+    const onModel = (weights) => write(card, { weights });
+    write(card, { summary: await (view === "chat" ? answer : complete)(card, request, signal, onModel) });
   } catch (error) {
     write(card, { summary: signal.aborted ? "Stopped" : explain(error) });
     card.querySelector(".summary").classList.toggle("failed", !signal.aborted);
@@ -112,7 +111,7 @@ async function complete(name, settings, signal) {
 
 element("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (element("go").disabled) return;
+  if (element("go").disabled || (view === "chat" && !element("prompt").value.trim())) return;
   const number = (id) => element(id).valueAsNumber;
   const settings = {
     prompt: element("prompt").value,
@@ -122,24 +121,27 @@ element("ask").addEventListener("submit", async (event) => {
     seed: element("seed").value === "" ? Math.floor(Math.random() * 1e6) : number("seed"),
   };
   running = new AbortController();
-  for (const card of cards.values()) {
-    card.classList.remove("answered");
-    card.querySelector(".summary").classList.remove("failed");
-    write(card, { prompt: "", completion: "" });
-  }
+  if (view === "chat") element("prompt").value = "";
+  else clearCards();
   showModels();
-  await Promise.all([...models.keys()].map((name) => complete(name, settings, running.signal)));
+  await Promise.all(askable().map((model) => ask(model.id, settings, running.signal)));
   running = null;
   showModels();
 });
 
 element("prompt").addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) element("ask").requestSubmit();
+  const sends = event.ctrlKey || event.metaKey || (view === "chat" && !event.shiftKey);
+  if (event.key !== "Enter" || event.isComposing || !sends) return;
+  event.preventDefault();
+  element("ask").requestSubmit();
 });
+element("max-tokens").addEventListener("focus", () => (tokensChosen = true));
 element("stop").addEventListener("click", () => running?.abort());
+element("clear").addEventListener("click", clearCards);
+for (const name of ["text", "chat"]) element(`view-${name}`).addEventListener("click", () => showView(name));
 element("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  apiKey = element("key").value.trim();
+  useKey(element("key").value.trim());
   refresh();
 });
 

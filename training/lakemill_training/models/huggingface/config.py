@@ -32,6 +32,24 @@ def token_ids(model: Architecture) -> dict[str, Any]:
     return {"bos_token_id": model.bos_id, "eos_token_id": model.eos_id}
 
 
+def generation_settings(
+    model: Architecture, pretrained: dict[str, Any] | None = None, turn_end: int | None = None
+) -> dict[str, Any]:
+    """Make a `generation_config.json`, from that of the `pretrained` model if there is one."""
+    # With the first of these, `transformers` may prefer the ids of config.json.
+    kept = {k: v for k, v in (pretrained or {}).items() if k not in ("_from_model_config", "transformers_version")}
+    settings = token_ids(model) | {key: value for key, value in kept.items() if value is not None}
+    ends = stop_ids(settings)
+    if turn_end is not None and turn_end not in ends:
+        settings["eos_token_id"] = [*ends, turn_end]
+    return settings if kept else settings | {"pad_token_id": ends[0] if ends else None}
+
+
+def stop_ids(generation: dict[str, Any]) -> list[int]:
+    ends = generation.get("eos_token_id")
+    return [ends] if isinstance(ends, int) else list(ends or ())
+
+
 def to_config(model: Architecture) -> dict[str, Any]:
     family = FAMILIES[model.family]
     common = token_ids(model) | {

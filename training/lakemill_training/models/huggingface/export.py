@@ -10,7 +10,7 @@ import numpy as np
 
 from lakemill_training.disk import save_tensors
 from lakemill_training.models.architecture import Architecture
-from lakemill_training.models.huggingface.config import to_config, token_ids
+from lakemill_training.models.huggingface.config import generation_settings, to_config
 from lakemill_training.models.huggingface.names import HuggingFaceTensor, stored_tensors
 from lakemill_training.models.huggingface.weights import INDEX, SINGLE
 from lakemill_training.parallel.boxes import Box, TensorSource
@@ -18,7 +18,9 @@ from lakemill_training.parallel.boxes import Box, TensorSource
 FILE_BYTES = 4 << 30
 
 
-def export(weights: TensorSource, model: Architecture, tokenizer: Path, folder: Path) -> None:
+def export(
+    weights: TensorSource, model: Architecture, tokenizer: Path, folder: Path, generation: dict[str, Any] | None = None
+) -> None:
     """Write the model into `folder`, with a copy of every file in the folder `tokenizer`."""
     for file in tokenizer.rglob("[!.]*"):
         if file.is_file():
@@ -34,8 +36,7 @@ def export(weights: TensorSource, model: Architecture, tokenizer: Path, folder: 
         files = {key: name for name, group in zip(names, groups, strict=True) for key in group}
         _write(folder / INDEX, {"metadata": {"total_size": 4 * model.parameters}, "weight_map": files})
 
-    end = model.eos_id[0] if isinstance(model.eos_id, list) else model.eos_id
-    _write(folder / "generation_config.json", token_ids(model) | {"pad_token_id": end})
+    _write(folder / "generation_config.json", generation or generation_settings(model))
     _write(folder / "config.json", to_config(model))
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from lakemill import hub
 from lakemill.errors import LakemillError, UsageError
@@ -41,6 +42,15 @@ class Origin(Record):
             raise UsageError(f"The config.json of {self.place} is not a JSON object. Restore it.") from None
         return from_config(config, self.place)
 
+    def generation_settings(self, locate: Callable[[str], Location]) -> dict[str, Any]:
+        """Read its `generation_config.json`, which says where it stops and how it samples. It may have none."""
+        name = "generation_config.json"
+        file = _download(self.place, name, self.revision, optional=True) if self.revision else locate(self.place) / name
+        try:
+            return dict(json.loads(file.read_bytes())) if file and file.exists() else {}
+        except (ValueError, TypeError):
+            raise UsageError(f"The {name} of {self.place} is not a JSON object. Restore it.") from None
+
     def fetch(self, locate: Callable[[str], Location]) -> Path:
         """Return a local folder that holds the weights, downloading them if they are elsewhere."""
         if not self.revision:
@@ -62,9 +72,9 @@ def _required(model: str, name: str, revision: str | None) -> Path:
     return path
 
 
-def _download(model: str, name: str, revision: str | None) -> Path | None:
+def _download(model: str, name: str, revision: str | None, *, optional: bool = False) -> Path | None:
     try:
-        return hub.fetch(model, name, revision=revision)
+        return hub.fetch(model, name, revision=revision, cache_first=optional, optional=optional)
     except hub.UnknownRepository:
         raise UsageError(
             f'model.from is "{model}", which is neither a folder nor a model that you can read on Hugging Face. '
