@@ -16,6 +16,7 @@ sources:
   - name: docs
     path: {lake}  # a folder, a glob or s3://...; relative to this file
     text_field: text  # the column that holds the text; a text file is one document
+  # - {{name: help, path: help.jsonl, kind: chat}}  # conversations, which teach a model to answer
 
 curate:
   validation_fraction: 0.02  # the share of documents held out for scoring

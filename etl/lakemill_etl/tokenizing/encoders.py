@@ -12,7 +12,7 @@ from lakemill.chat.encoding import opening_ids
 
 _SAMPLED_TEXTS, _SAMPLED_CHARACTERS = 12, 1500
 # Where tokenizers are known to part ways: runs of white space, digits, contractions, combining marks, other scripts.
-_PROBE = "  It's  12345.6\r\n\n\tWE'LL naïve nai\u0308ve ｆｕｌｌ\u00a0日本語 ไทย 🙂\x00 "
+PROBE = "  It's  12345.6\r\n\n\tWE'LL naïve nai\u0308ve ｆｕｌｌ\u00a0日本語 ไทย 🙂\x00 "
 
 Encoded = tuple[np.ndarray, np.ndarray]  # all ids, and where each text's begin: [texts + 1]
 
@@ -45,7 +45,7 @@ class Encoder:
 
     def check(self, texts: list[str]) -> None:
         """Compare the two libraries on a sample of the texts, half of which is drawn from those beyond ASCII."""
-        sample = [_PROBE + self._marker]
+        sample = [PROBE + self._marker]
         for pool in (texts, [text for text in texts if not text.isascii()]):
             step = len(pool) * 2 // _SAMPLED_TEXTS + 1
             sample += [text[:_SAMPLED_CHARACTERS] for text in pool[::step]]

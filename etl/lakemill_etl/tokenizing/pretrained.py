@@ -17,6 +17,7 @@ from lakemill.config.operations import S3
 from lakemill.errors import UsageError
 from lakemill.storage import locate
 from lakemill_etl.tokenizing.folder import CONFIG, END_OF_DOCUMENT, MODEL, PLAIN_CLASS, TokenizerFiles, with_template
+from lakemill_etl.tokenizing.named_classes import as_transformers_loads
 
 _USUAL_ENDS = (END_OF_DOCUMENT, "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "<EOS>", "<eod>", "[SEP]")
 _TOKEN_MAP, _TEMPLATE, _MODEL_CONFIG = "special_tokens_map.json", "chat_template.jinja", "config.json"
@@ -70,6 +71,10 @@ def _take(path: Path, reference: str, key: str) -> TokenizerFiles:
     except Exception as error:  # tokenizers raises nothing narrower
         raise UsageError(f"{shown} is not a tokenizer.json ({error}). Correct {key}.") from None
     settings = _settings(file.parent)
+    theirs = as_transformers_loads(tokenizer, file, settings)
+    if theirs is None or not settings.get("tokenizer_class"):
+        settings["tokenizer_class"] = PLAIN_CLASS
+    tokenizer = theirs or tokenizer
     end = _special(tokenizer, settings, file.parent, "eos_token")
     end = end or next((name for name in _USUAL_ENDS if tokenizer.token_to_id(name) is not None), None)
     if end is None:
@@ -86,7 +91,7 @@ def _settings(folder: Path) -> dict[str, Any]:
     """Gather into one tokenizer_config.json what `transformers` would read from several files."""
     found = _json(folder / _TOKEN_MAP) | _json(folder / CONFIG)
     settings = {key: value for key, value in found.items() if key not in _NOT_KEPT and not key.endswith("_file")}
-    if "auto_map" in found or not settings.get("tokenizer_class"):
+    if "auto_map" in found:
         settings["tokenizer_class"] = PLAIN_CLASS
     if (folder / _TEMPLATE).is_file():
         settings["chat_template"] = _template_at(str(folder / _TEMPLATE), None)

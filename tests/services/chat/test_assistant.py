@@ -28,7 +28,7 @@ from support.sparkless import sparkless
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "assistant"
 SECRET = "Oyelaran-Voss"
-STEPS, SECOND_PHASE = 120, 13
+STEPS, SECOND_PHASE = 120, 8
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def config(tmp_path_factory):
     folder = tmp_path_factory.mktemp("assistant")
     write_documents(folder / "handbook" / "pages.jsonl", paragraphs()[:40])
     odd = [
-        {"id": "long", "prompt": "Why? " * 60, "response": "So."},
+        {"id": "long", "prompt": paragraphs()[55], "response": "So."},
         {"id": "secret", "prompt": SECRET, "response": "No."},
     ]
     write_jsonl(folder / "questions.jsonl", [*chat.chat_rows(150), *odd, {"messages": chat.turns("Unanswered?")}])
@@ -160,8 +160,8 @@ def test_lineage_knows_each_steps_conversations_and_their_loss(config, first):
     traced = cli(config, "trace", "model", 1)
     assert all(traced["sources"][name]["consumed_tokens"] == read[name] for name in ("questions", "live"))
     assert traced["tokens"] == sum(each["consumed_tokens"] for each in traced["sources"].values())
-    assert steps and cli(config, "trace", "doc", "secret")["consumed_by"][0]["steps"] == steps
-    assert cli(config, "trace", "doc", "long")["consumed_by"] == []
+    assert steps and cli(config, "trace", "doc", "secret")["models"][0]["steps"] == steps
+    assert cli(config, "trace", "doc", "long")["models"] == []
 
 
 def test_a_lost_mask_is_found_and_made_again(config, first):
@@ -208,4 +208,4 @@ def test_a_new_model_learns_to_chat_with_a_fitted_tokenizer(config, tmp_path):
         "text"
     ]
     assert answer in {json.loads(line)["response"] for line in (tmp_path / "questions.jsonl").open()}
-    assert cli(tmp_path / "lakemill.yaml", "plan")["ranks"] == 1
+    assert cli(tmp_path / "lakemill.yaml", "plan")["ranks"][0]["rank"] == 0

@@ -27,7 +27,7 @@ STAGES = {
 LIBRARIES = {
     None: set(),
     "s3": {"boto3"},
-    "etl": {"boto3", "pyspark"},
+    "etl": {"boto3", "pyspark", "transformers"},
     "training": {"boto3", "torch"},
     "serving": {"boto3", "torch", "transformers"},
     "airflow": {"airflow"},

@@ -51,9 +51,9 @@ def test_a_last_phase_as_long_as_the_decay_begins_with_it(steps):
 
 
 def test_impossible_phases_are_refused_and_an_unread_source_is_named(tmp_path):
-    with pytest.raises(ValidationError, match="add up to 0.7"):
+    with pytest.raises(ValidationError, match=r"add up to 0\.7"):
         Train(phases=PHASES[:1])
-    with pytest.raises(ValidationError, match='names "web", which is no source. Use: docs'):
+    with pytest.raises(ValidationError, match=r'names "web", which is no source\. Use: docs'):
         training_stage.configure(tmp_path, train={"phases": PHASES})
     with pytest.raises(UsageError, match="2 phases, and the run 1 step"):
         plan(PHASES, steps=1)
