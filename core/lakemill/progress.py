@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Protocol
 
 from rich.console import Console
@@ -13,6 +14,8 @@ log = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _SECONDS_BETWEEN_LINES = 15
+# How the log's lines begin that an orchestrator shows beside its task.
+RUN_URL_HEADING, TRAINING = "MLflow run: ", "Training"
 
 
 class Report(Protocol):
@@ -23,12 +26,18 @@ class Report(Protocol):
 class _Lines:
     def __init__(self, title: str, total: int | None) -> None:
         self._title, self._total, self._last = title, total, time.monotonic()
+        self._first: tuple[float, int] | None = None  # a report, from which the pace is measured
 
     def __call__(self, done: int, note: str = "", total: int | None = None) -> None:
-        self._total = total or self._total
-        if time.monotonic() - self._last >= _SECONDS_BETWEEN_LINES:
-            self._last = time.monotonic()
-            log.info("%s: %s/%s %s", self._title, f"{done:,}", f"{self._total:,}" if self._total else "?", note)
+        now, self._total = time.monotonic(), total or self._total
+        since, done_then = self._first = self._first or (now, done)
+        if now - self._last < _SECONDS_BETWEEN_LINES:
+            return
+        self._last = now
+        if self._total and self._total > done > done_then:
+            left = timedelta(seconds=round((self._total - done) * (now - since) / (done - done_then)))
+            note = f"({left} left) {note}"
+        log.info("%s: %s/%s %s", self._title, f"{done:,}", f"{self._total:,}" if self._total else "?", note)
 
 
 @contextmanager

@@ -747,6 +747,10 @@ Resources:
         - Ref::run_id
         - --config
         - Ref::config
+        - --form
+        - Ref::form
+      Parameters:
+        form: '{}'
   SparkJob:
     Type: AWS::Batch::JobDefinition
     Properties:
@@ -800,6 +804,10 @@ Resources:
         - Ref::run_id
         - --config
         - Ref::config
+        - --form
+        - Ref::form
+      Parameters:
+        form: '{}'
   TrainJob:
     Type: AWS::Batch::JobDefinition
     Properties:
@@ -853,6 +861,10 @@ Resources:
         - Ref::run_id
         - --config
         - Ref::config
+        - --form
+        - Ref::form
+      Parameters:
+        form: '{}'
   AcceleratorJob:
     Type: AWS::Batch::JobDefinition
     Properties:
@@ -908,6 +920,10 @@ Resources:
         - Ref::run_id
         - --config
         - Ref::config
+        - --form
+        - Ref::form
+      Parameters:
+        form: '{}'
   NodesJob:
     Type: AWS::Batch::JobDefinition
     Properties:
@@ -984,13 +1000,34 @@ Resources:
       DefinitionString: |
         {
           "Comment": "Made from lakemill's stage graph by `lakemill infra render`. The execution's name is the run id.",
-          "StartAt": "Begin",
+          "StartAt": "Has a form",
           "States": {
+            "Has a form": {
+              "Type": "Choice",
+              "Choices": [
+                {
+                  "Variable": "$.form",
+                  "IsPresent": true,
+                  "Next": "Begin with the form"
+                }
+              ],
+              "Default": "Begin"
+            },
             "Begin": {
               "Type": "Pass",
               "Parameters": {
                 "run_id.$": "$$.Execution.Name",
-                "config": "${ConfigUri}"
+                "config": "${ConfigUri}",
+                "form": "{}"
+              },
+              "Next": "prepare"
+            },
+            "Begin with the form": {
+              "Type": "Pass",
+              "Parameters": {
+                "run_id.$": "$$.Execution.Name",
+                "config": "${ConfigUri}",
+                "form.$": "States.JsonToString($.form)"
               },
               "Next": "prepare"
             },
@@ -1005,7 +1042,8 @@ Resources:
                 "Parameters": {
                   "stage": "prepare",
                   "run_id.$": "$.run_id",
-                  "config.$": "$.config"
+                  "config.$": "$.config",
+                  "form.$": "$.form"
                 },
                 "Timeout": {
                   "AttemptDurationSeconds": 1800
@@ -1051,7 +1089,8 @@ Resources:
                         "Parameters": {
                           "stage": "ingest_lake",
                           "run_id.$": "$.run_id",
-                          "config.$": "$.config"
+                          "config.$": "$.config",
+                          "form": "{}"
                         },
                         "Timeout": {
                           "AttemptDurationSeconds": 43200
@@ -1087,7 +1126,8 @@ Resources:
                         "Parameters": {
                           "stage": "ingest_stream",
                           "run_id.$": "$.run_id",
-                          "config.$": "$.config"
+                          "config.$": "$.config",
+                          "form": "{}"
                         },
                         "Timeout": {
                           "AttemptDurationSeconds": 43200
@@ -1133,7 +1173,8 @@ Resources:
                 "Parameters": {
                   "stage": "curate",
                   "run_id.$": "$.run_id",
-                  "config.$": "$.config"
+                  "config.$": "$.config",
+                  "form": "{}"
                 },
                 "Timeout": {
                   "AttemptDurationSeconds": 43200
@@ -1173,7 +1214,8 @@ Resources:
                 "Parameters": {
                   "stage": "fit_tokenizer",
                   "run_id.$": "$.run_id",
-                  "config.$": "$.config"
+                  "config.$": "$.config",
+                  "form": "{}"
                 },
                 "Timeout": {
                   "AttemptDurationSeconds": 14400
@@ -1213,7 +1255,8 @@ Resources:
                 "Parameters": {
                   "stage": "tokenize",
                   "run_id.$": "$.run_id",
-                  "config.$": "$.config"
+                  "config.$": "$.config",
+                  "form": "{}"
                 },
                 "Timeout": {
                   "AttemptDurationSeconds": 43200
@@ -1253,7 +1296,8 @@ Resources:
                 "Parameters": {
                   "stage": "train",
                   "run_id.$": "$.run_id",
-                  "config.$": "$.config"
+                  "config.$": "$.config",
+                  "form": "{}"
                 },
                 "Timeout": {
                   "AttemptDurationSeconds": 1209600
@@ -1293,7 +1337,8 @@ Resources:
                 "Parameters": {
                   "stage": "evaluate",
                   "run_id.$": "$.run_id",
-                  "config.$": "$.config"
+                  "config.$": "$.config",
+                  "form": "{}"
                 },
                 "Timeout": {
                   "AttemptDurationSeconds": 21600
@@ -1333,7 +1378,8 @@ Resources:
                 "Parameters": {
                   "stage": "register",
                   "run_id.$": "$.run_id",
-                  "config.$": "$.config"
+                  "config.$": "$.config",
+                  "form": "{}"
                 },
                 "Timeout": {
                   "AttemptDurationSeconds": 7200
@@ -1373,7 +1419,8 @@ Resources:
                 "Parameters": {
                   "stage": "promote",
                   "run_id.$": "$.run_id",
-                  "config.$": "$.config"
+                  "config.$": "$.config",
+                  "form": "{}"
                 },
                 "Timeout": {
                   "AttemptDurationSeconds": 21600

@@ -6,10 +6,10 @@ from lakemill.chat.transcript import Message
 from lakemill.config import Config
 from lakemill.config.evaluation import Task
 from lakemill.errors import UsageError
-from lakemill.providers.serving import Continuation, Interpreter, LazyConfig, Serving
+from lakemill.providers.serving import Continuation, Entrant, Interpreter, LazyConfig, Serving
 from lakemill.storage.home import Home
 from lakemill.storage.suites import Suites, TaskSuite
-from lakemill.storage.verdicts import Judgement, ModelScores
+from lakemill.storage.verdicts import Judgement, ModelScores, Ranking
 
 
 class ServingProvider(Serving):
@@ -66,6 +66,12 @@ class ServingProvider(Serving):
         from lakemill_serving.release import by_hand
 
         return by_hand.compare(home, suites, held_out_files, a, b)
+
+    def rank(self, home: Home, suites: Suites, name: str, entrants: Sequence[Entrant]) -> tuple[Ranking, str]:
+        from lakemill_serving.release import curves, ranking
+
+        ranked = ranking.rank(home, suites, entrants)
+        return ranked, curves.experiment_page(home, name, ranked, entrants)
 
     def serve(self, ref: str, config: Config | None, host: str, port: int) -> None:
         from lakemill_serving.server.running import serve

@@ -9,6 +9,7 @@ from lakemill import hub
 from lakemill.config import Config
 from lakemill.config.operations import S3
 from lakemill.errors import LakemillError, UsageError
+from lakemill.registry.model_records import read_variant_record
 from lakemill.registry.registry import CHALLENGER, CHAMPION, Registry, Version
 from lakemill.storage import locate
 from lakemill.storage.hashing import digest
@@ -84,12 +85,14 @@ def resolve_ref(ref: str, config: ConfigSource) -> ModelFolder | tuple[Registry,
         return ModelFolder(os.path.abspath(os.path.expanduser(ref)))
     if "/" in ref:
         return ModelFolder(ref)
-    # A bare word is an alias if the registry has it, and otherwise `base` or an id such as "gpt2".
+    # A bare word is an alias if the registry has it, and otherwise `base`, a variant or an id such as "gpt2".
     try:
         return _registered(ref, config)
     except UsageError as unknown:
         if ref == BASE:
             return base_folder(_config(ref, config))
+        if variant := _variant(ref, config):
+            return variant
         try:
             ModelFolder(ref).content_id()
         except LakemillError:
@@ -103,6 +106,15 @@ def _registered(ref: str, config: ConfigSource) -> tuple[Registry, Version]:
     if version.erased_warning:
         log.warning("%s", version.erased_warning)
     return registry, version
+
+
+def _variant(ref: str, config: ConfigSource) -> ModelFolder | None:
+    try:
+        home = Home(_config(ref, config))
+    except UsageError:
+        return None
+    record = read_variant_record(home, ref)
+    return ModelFolder(record.trained.export, home.config.s3) if record else None
 
 
 def _config(ref: str, config: ConfigSource) -> Config:

@@ -2,6 +2,8 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7b52ab", "#8c6d31", "#b5b800")
+
 
 def page_environment(package: str) -> Environment:
     """Load a package's `templates`. Every value is escaped, and a name that is not given is an error."""

@@ -1,19 +1,33 @@
 """Servers that a remote pipeline talks to: MLflow, and something that takes pushed weights."""
 
+import os
 import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
+
 from support.processes import free_port, server
+
+LOGIN = ("admin", "a-password-for-the-test")
 
 
 @contextmanager
-def mlflow_server(folder):
-    port = free_port()
+def mlflow_server(folder, login=False):
+    port, environment = free_port(), dict(os.environ)
     options = [f"--backend-store-uri=sqlite:///{folder}/mlflow.db", f"--artifacts-destination={folder}/artifacts"]
+    if login:
+        (folder / "auth.ini").write_text(
+            f"[mlflow]\ndefault_permission = NO_PERMISSIONS\ndatabase_uri = sqlite:///{folder}/auth.db\n"
+            f"admin_username = {LOGIN[0]}\nadmin_password = {LOGIN[1]}\n"
+        )
+        environment |= {"MLFLOW_AUTH_CONFIG_PATH": str(folder / "auth.ini"), "MLFLOW_FLASK_SERVER_SECRET_KEY": "test"}
+        options.append("--app-name=basic-auth")
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1", *options]
-    with server(command, port, folder / "mlflow.log", cwd=folder):
+    with server(command, port, folder / "mlflow.log", cwd=folder, env=environment):
+        if login:
+            assert httpx.get(f"http://127.0.0.1:{port}/api/2.0/mlflow/registered-models/search").status_code == 401
         yield f"http://127.0.0.1:{port}"
 
 

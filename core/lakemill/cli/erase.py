@@ -76,6 +76,10 @@ def _print(result: "Erased") -> None:
     print(f"\nAffected versions{tagged}: {versions}." if versions else "\nNo registered version has read them.")
     for each in result.unchecked:
         print(f"Version {each.version} cannot be checked, so it counts as affected. {each.reason}")
+    if result.affected_variants:
+        print(
+            f"Affected variants, {'now' if result.erased else 'to be'} deleted: {', '.join(result.affected_variants)}."
+        )
     if result.near_duplicates:
         print("\nThese near-duplicates remain. Erase them by doc_id if they should go too:")
         _print_rows(result.near_duplicates)

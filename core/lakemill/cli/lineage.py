@@ -66,6 +66,8 @@ def doc(
         print_table(("version", "in its dataset", "inherits it from", "steps that read it"), lines)
         if any(other.doc_id not in (None, trace.doc_id) for other in trace.others):
             print("These cover every text that has had this name. Trace a doc_id to follow one text.")
+    if trace.variants:
+        print(f"\nVariants that read it: {', '.join(trace.variants)}.")
     for each in trace.unchecked:
         print(f"Version {each.version} cannot be checked, so it counts as having read it. {each.reason}")
 
@@ -73,7 +75,7 @@ def doc(
 @app.command()
 def step(
     number: Annotated[int, typer.Argument(metavar="N", help="Steps count from 1.")],
-    model: Annotated[str, typer.Option(metavar="REF", help="A version number or an alias.")] = "champion",
+    model: Annotated[str, typer.Option(metavar="REF", help="A version number, an alias or a variant.")] = "champion",
     config: ConfigOption = DEFAULT_CONFIG,
     overrides: SetOption = None,
     as_json: JsonOption = False,
@@ -81,19 +83,20 @@ def step(
     """List the documents of one training step, with the highest loss first."""
     from lakemill.cli.reports import print_table
     from lakemill.lineage.steps import trace_steps
-    from lakemill.lineage.versions import recorded
+    from lakemill.lineage.versions import traced
     from lakemill.providers.loading import name_documents
     from lakemill.registry.registry import Registry
 
     home = open_home(config, overrides)
-    version, record = recorded(Registry(home), model)
+    version, record = traced(Registry(home), model)
     [trace] = trace_steps(home, record, [number], name_documents)
     if as_json:
-        print_json({"version": version.number} | trace.model_dump(mode="json"))
+        print_json(({"version": version.number} if version else {"variant": model}) | trace.model_dump(mode="json"))
         return
     loss = "" if trace.loss is None else f": loss {trace.loss:.3f}" + ", a spike" * trace.spike
     loss += ", skipped" * trace.skipped
-    print(f"Step {number:,} of version {version.number}{loss}. It read {len(trace.documents):,} documents.")
+    whose = f"version {version.number}" if version else f"variant {model}"
+    print(f"Step {number:,} of {whose}{loss}. It read {len(trace.documents):,} documents.")
     rows = (
         (
             "" if each.loss is None else f"{each.loss:.3f}",
@@ -110,7 +113,7 @@ def step(
 
 @app.command("model")
 def model_command(
-    ref: Annotated[str, typer.Argument(metavar="REF", help="A version number or an alias.")] = "champion",
+    ref: Annotated[str, typer.Argument(metavar="REF", help="A version number, an alias or a variant.")] = "champion",
     config: ConfigOption = DEFAULT_CONFIG,
     overrides: SetOption = None,
     as_json: JsonOption = False,
@@ -175,7 +178,7 @@ def _model_facts(trace: "ModelTrace", defaults: dict[str, Any]) -> list[tuple[st
     ]
     snapshots = f"{trace.table} at snapshot {trace.snapshot_id}, from raw at snapshot {trace.raw_snapshot_id}"
     return [
-        ("version", f"{trace.version} {', '.join(trace.aliases)}"),
+        ("variant", trace.variant) if trace.variant else ("version", f"{trace.version} {', '.join(trace.aliases)}"),
         ("ancestors", ", ".join(map(str, trace.ancestors)) or "none"),
         ("branched", f"after step {trace.parent_step:,} of version {trace.ancestors[0]}" if trace.parent_step else ""),
         ("erasures", " ".join(trace.erasures)),

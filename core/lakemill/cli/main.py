@@ -9,7 +9,21 @@ from typing import Annotated
 import typer
 
 from lakemill import secrets
-from lakemill.cli import data, erase, infra, inspect, lineage, models, operate, pipeline, plan, recovery, serve, start
+from lakemill.cli import (
+    data,
+    erase,
+    experiments,
+    infra,
+    inspect,
+    lineage,
+    models,
+    operate,
+    pipeline,
+    plan,
+    recovery,
+    serve,
+    start,
+)
 from lakemill.cli.options import opened, print_json
 from lakemill.errors import LakemillError
 from lakemill.pipeline import failures
@@ -31,6 +45,8 @@ for command in (
     pipeline.run,
     pipeline.stage,
     pipeline.status,
+    experiments.experiment,
+    experiments.reproduce,
     data.stream,
     operate.up,
     operate.trigger,

@@ -42,13 +42,16 @@ def list_versions(
 ) -> None:
     """List the registered versions."""
     from lakemill.cli.reports import print_table
+    from lakemill.registry.history import ChampionHistory
 
-    versions = _registry(config, overrides).versions()[::-1]
+    registry = _registry(config, overrides)
+    versions = registry.versions()[::-1]
     if as_json:
         print_json([_row(version) for version in versions])
     elif not versions:
         print("No versions yet. Train one with: lakemill run")
     else:
+        events = ChampionHistory(registry).events
         rows = (
             (
                 version.number,
@@ -57,11 +60,24 @@ def list_versions(
                 version.parent or "",
                 f"{version.created:%Y-%m-%d %H:%M}",
                 "yes" if version.erased else "no",
-                version.tags.get("gate.verdict", "") + ", rolled back" * ("rolled_back" in version.tags),
+                _standing(version, events),
             )
             for version in versions
         )
         print_table(("version", "aliases", "bits per byte", "parent", "created (UTC)", "erased", "gate"), rows)
+
+
+def _standing(version: "Version", events: list["ChampionChange"]) -> str:
+    """Give the gate's verdict, and what last happened to the version if that has overtaken it."""
+    verdict = version.tags.get("gate.verdict", "")
+    for event in reversed(events):
+        if event.action == "rollback" and event.previous == version.number:
+            return f"{verdict}, then rolled back" if verdict == "promoted" else "rolled back"
+        if event.action == "promote" and event.version == version.number and verdict != "promoted":
+            return f"{verdict}, then promoted by hand" if verdict else "promoted by hand"
+        if event.version == version.number:
+            break
+    return verdict
 
 
 def _row(version: "Version") -> dict[str, Any]:

@@ -1,9 +1,7 @@
 """Commands for day-to-day operation."""
 
-import re
 import sys
 from collections.abc import Callable
-from functools import reduce
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,7 +10,9 @@ from lakemill.cli.options import (
     DEFAULT_CONFIG,
     ConfigOption,
     JsonOption,
+    ParentOption,
     SetOption,
+    VariantOption,
     open_home,
     print_json,
     stdout_to_stderr,
@@ -44,11 +44,11 @@ def up(
     def announce(addresses: "Addresses") -> None:
         login = addresses.airflow
         if as_json:
-            urls = {"airflow_url": login.url, "mlflow_url": addresses.mlflow_url}
+            urls = {"airflow_url": login.url, "mlflow_url": addresses.mlflow_url, "models_url": addresses.models_url}
             print_json(urls | {"username": login.username, "password": login.password})
         else:
             print(f"Airflow  {login.url}  user {login.username}, password {login.password}")
-            print(f"MLflow   {addresses.mlflow_url}\nLogs     {addresses.logs}")
+            print(f"MLflow   {addresses.models_url}\nLogs     {addresses.logs}")
             print("Start a run in Airflow or with `lakemill trigger --wait`. Ctrl-C stops everything.")
         sys.stdout.flush()
 
@@ -70,13 +70,16 @@ def trigger(
     force: Annotated[str | None, typer.Option(metavar="STAGE", help="Ignore this stage's cache.")] = None,
     aws: Annotated[bool, typer.Option("--aws", help="Start the deployed state machine instead.")] = False,
     as_json: JsonOption = False,
+    variant: VariantOption = None,
+    parent: ParentOption = None,
 ) -> None:
     """Start a run of NAME_retrain through Airflow's REST API. --set fills in the trigger form."""
     from lakemill.cli.reports import print_closing_summary
     from lakemill.pipeline.runs import Run
 
     home = open_home(config, overrides)
-    value, succeeds = (_start_execution if aws else _start_dag_run)(home, overrides or [], force)
+    form = _form_values(home, overrides or [], force, variant, parent)
+    value, succeeds = (_start_execution if aws else _start_dag_run)(home, form)
     run_id = value["run_id"]
     if not wait:
         print_json(value) if as_json else print(f"Started {run_id}: {value['url']}")
@@ -98,37 +101,37 @@ def trigger(
         raise typer.Exit(1)
 
 
-def _start_dag_run(home: "Home", overrides: list[str], force: str | None) -> Started:
+def _start_dag_run(home: "Home", form: dict[str, Any]) -> Started:
     from lakemill.orchestration.airflow.rest import AirflowApi
 
-    conf = _form_values(home, overrides, force)
     api, dag_id = AirflowApi(_login(home)), f"{home.config.name}_retrain"
-    run_id = api.trigger(dag_id, conf)
+    run_id = api.trigger(dag_id, form)
     value = {"run_id": run_id, "dag_id": dag_id, "url": api.run_url(dag_id, run_id), "status": "queued"}
     return value, lambda: api.wait(dag_id, run_id) == "success"
 
 
-def _start_execution(home: "Home", overrides: list[str], force: str | None) -> Started:
+def _start_execution(home: "Home", form: dict[str, Any]) -> Started:
     from lakemill.orchestration.aws import executions
 
-    if force or any(re.split(r"[.=]", override)[0] not in ("name", "home", "s3") for override in overrides):
-        raise UsageError(
-            "An execution runs the deployed config, and takes no --set or --force. Use: lakemill infra deploy --set ..."
-        )
-    started = executions.start(home.config)
+    started = executions.start(home.config, form)
     value = {"run_id": started.run_id, "execution": started.arn, "url": started.url, "status": "running"}
     return value, lambda: executions.succeeds(home.config, started)
 
 
-def _form_values(home: "Home", overrides: list[str], force: str | None) -> dict[str, Any]:
-    from lakemill.orchestration.airflow.trigger_form import FORCE, prepare_arguments
+def _form_values(
+    home: "Home", overrides: list[str], force: str | None, variant: str | None, parent: str | None
+) -> dict[str, Any]:
+    from lakemill.config.loading import value_at
+    from lakemill.orchestration.trigger_form import FORCE, PARENT, VARIANT, filled_in
+    from lakemill.pipeline.variants import check_name, section_of
 
-    keys = [override.partition("=")[0] for override in overrides]
+    if variant is not None:
+        check_name(variant)
     # These say which Airflow and which pipeline, and so stay here.
-    keys = [key for key in keys if key.partition(".")[0] not in ("airflow", "name", "home", "s3")]
-    values: dict[str, Any] = dict.fromkeys(keys) | ({FORCE: force} if force else {})
-    prepare_arguments(values)
-    return values | {key: reduce(getattr, key.split("."), home.config) for key in keys}
+    keys = [each.partition("=")[0] for each in overrides if section_of(each) not in ("airflow", "name", "home", "s3")]
+    filled_in(dict.fromkeys(keys))
+    values = {key: value_at(home.config, key) for key in keys}
+    return filled_in(values | {FORCE: force, VARIANT: variant, PARENT: parent})
 
 
 def _login(home: "Home") -> "Login":

@@ -24,6 +24,10 @@ SetOption = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. The value is YAML. Repeatable."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+VariantOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Train and score a trial that changes nothing that production uses.")
+]
+ParentOption = Annotated[str | None, typer.Option(metavar="REF", help="The version that the variant continues from.")]
 ModelOption = Annotated[
     str, typer.Option("--model", metavar="REF", help="An alias, a version, a folder or a Hugging Face model id.")
 ]

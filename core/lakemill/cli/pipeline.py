@@ -9,7 +9,9 @@ from lakemill.cli.options import (
     DEFAULT_CONFIG,
     ConfigOption,
     JsonOption,
+    ParentOption,
     SetOption,
+    VariantOption,
     open_home,
     print_json,
     stdout_to_stderr,
@@ -19,11 +21,15 @@ from lakemill.pipeline.graph import stage_named
 from lakemill.progress import console
 
 if TYPE_CHECKING:
-    from lakemill.pipeline.runs import RunResult
+    from lakemill.pipeline.runs import Run, RunResult
 
 UntilOption = Annotated[str | None, typer.Option(metavar="STAGE", help="End the run with this stage.")]
 ForceOption = Annotated[list[str] | None, typer.Option(metavar="STAGE", help="Ignore this stage's cache. Repeatable.")]
 _RECENT_RUNS = 20
+_EDITED = (
+    "The config file has changed since this run began, but a run keeps the config that `prepare` pinned. To use the "
+    "new one, clear the run from `prepare`, with its downstream tasks, or start a new run."
+)
 
 
 def run(
@@ -32,11 +38,13 @@ def run(
     until: UntilOption = None,
     force: ForceOption = None,
     as_json: JsonOption = False,
+    variant: VariantOption = None,
+    parent: ParentOption = None,
 ) -> None:
     """Run the pipeline here. Finished work is reused."""
     from lakemill.cli.reports import print_closing_summary
 
-    result = run_pipeline(config, overrides, until, force, as_json)
+    result = run_pipeline(config, overrides, until, force, as_json, variant, parent)
     if as_json:
         print_json(result.model_dump(mode="json"))
     else:
@@ -44,16 +52,20 @@ def run(
 
 
 def run_pipeline(
-    config: Path, overrides: list[str] | None, until: str | None, force: list[str] | None, as_json: bool
+    config: Path,
+    overrides: list[str] | None,
+    until: str | None,
+    force: list[str] | None,
+    as_json: bool,
+    variant: str | None = None,
+    parent: str | None = None,
 ) -> "RunResult":
     """Run the graph here and return the result, or end the command if the run fails."""
-    from lakemill.pipeline.config_file import load_config
-    from lakemill.pipeline.engine import begin_run
     from lakemill.pipeline.runner import run_stages
     from lakemill.pipeline.runs import new_run_id
 
     with stdout_to_stderr():
-        result, error = run_stages(begin_run(load_config(config, overrides or ()), new_run_id(), until, force or ()))
+        result, error = run_stages(_begin(config, overrides or [], new_run_id(), until, force or [], variant, parent))
     if error:
         failed = next(name for name, stage in result.stages.items() if stage.status == "failed")
         console.print(f"Error in {failed}: {error}", style="red")
@@ -61,6 +73,32 @@ def run_pipeline(
             print_json(result.model_dump(mode="json"))
         raise typer.Exit(error.exit_status)
     return result
+
+
+def _begin(
+    file: Path,
+    overrides: list[str],
+    run_id: str,
+    until: str | None,
+    force: list[str],
+    variant: str | None,
+    parent: str | None,
+    of_form: list[str] | None = None,
+) -> "Run":
+    """Begin a run. If it has a form, only that sets a variant apart: the other overrides are then production's too."""
+    from lakemill.pipeline.config_file import file_id, load_config
+    from lakemill.pipeline.engine import begin_run
+    from lakemill.pipeline.variants import as_variant, production_config
+
+    config, trial = load_config(file, [*overrides, *(of_form or ())]), None
+    if variant is not None:
+        production = production_config(file, overrides) if of_form is None else load_config(file, overrides)
+        config, trial = as_variant(variant, config, production, parent)
+    elif parent:
+        raise UsageError(
+            "Only a variant can choose its parent: production continues from the champion. Name a variant."
+        )
+    return begin_run(config, run_id, until, force, variant=trial, config_file_id=file_id(file))
 
 
 def stage(
@@ -71,18 +109,32 @@ def stage(
     until: UntilOption = None,
     force: ForceOption = None,
     as_json: JsonOption = False,
+    form: Annotated[str, typer.Option(metavar="JSON", help="The trigger form's values, for `prepare`.")] = "{}",
 ) -> None:
     """Run one stage of a run, as an orchestrator does."""
-    from lakemill.pipeline.config_file import load_config
-    from lakemill.pipeline.engine import begin_run, rejoin_run, run_stage
+    from lakemill.orchestration import trigger_form
+    from lakemill.pipeline.config_file import file_id, load_config
+    from lakemill.pipeline.engine import rejoin_run, run_stage
     from lakemill.pipeline.runs import StageResult
 
-    chosen, settings = stage_named(name), load_config(config, overrides or ())
-    if not chosen.begins_run and (until or force):
-        raise UsageError("--until and --force are settled when a run begins. Give them to the stage `prepare`.")
+    chosen, overrides, filled = stage_named(name), overrides or [], trigger_form.parse(form)
+    if not chosen.begins_run and (until or force or filled):
+        raise UsageError("--until, --force and --form are settled when a run begins. Give them to the stage `prepare`.")
     with stdout_to_stderr():
-        current = begin_run(settings, run_id, until, force or ()) if chosen.begins_run else rejoin_run(settings, run_id)
-        record = run_stage(current, chosen)
+        if chosen.begins_run:
+            forced, variant, parent = map(filled.get, trigger_form.OF_THE_RUN)
+            force = [*(force or ()), *filter(None, [forced])]
+            current = _begin(
+                config, overrides, run_id, until, force, variant, parent, trigger_form.overrides_of(filled)
+            )
+        else:
+            current = rejoin_run(load_config(config, overrides), run_id)
+        try:
+            record = run_stage(current, chosen)
+        except LakemillError as error:
+            if current.spec.config_file_id in (None, file_id(config)):
+                raise
+            raise type(error)(f"{error}\n{_EDITED}") from error
     if as_json:
         print_json({"run_id": run_id, "stage": name} | StageResult.of(record).model_dump(mode="json"))
 

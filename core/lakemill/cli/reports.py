@@ -55,11 +55,12 @@ def print_runs(results: Sequence["RunResult"], lag: Mapping[str, int]) -> None:
 
 def _gist(result: "RunResult") -> str:
     """Sum a run up in the words of its last stage that had something to do, or a reason not to."""
+    who = f"variant {result.variant}, " if result.variant else ""
     for name, stage in reversed(result.stages.items()):
         if stage.status == "running":
-            return name
-        if stage.summary and (stage.status != "skipped" or "reason" in stage.outputs):
-            return f"{name}: {stage.summary.splitlines()[0]}"
+            return who + name
+        if stage.summary and (stage.status != "skipped" or ("reason" in stage.outputs and not who)):
+            return f"{who}{name}: {stage.summary.splitlines()[0]}"
     return ""
 
 
@@ -70,7 +71,12 @@ def print_closing_summary(result: "RunResult", config: Path) -> None:
         print_table(None, [(f"  {name}", value) for name, value in facts.items()])
     flag = "" if config == DEFAULT_CONFIG else f" -c {shlex.quote(str(config))}"
     steps = [(f"status {result.run_id}", "each stage's result")]
-    if result.stages["promote"].outputs.get("champion"):
+    if result.variant and result.stages["register"].outputs.get("mlflow_run_id"):
+        steps = [
+            (f"models compare champion {result.variant}", "what the gate would say"),
+            (f'generate "The" --model {result.variant}', "text from the variant"),
+        ]
+    elif result.stages["promote"].outputs.get("champion"):
         steps = [
             ('generate "The"', "text from the champion"),
             ("models list", "the versions"),
@@ -97,6 +103,13 @@ def _facts(result: "RunResult") -> dict[str, str]:
         facts["held out"] = f"loss {evaluate['loss']:.3f}, {evaluate['bits_per_byte']:.3f} bits per byte"
     if scores := result.stages["evaluate"].summary.partition("; ")[2] if "loss" in evaluate else "":
         facts["scores"] = scores
+    if result.variant:
+        facts["variant"] = f"{result.variant}, in {train['export']}" if "export" in train else result.variant
+    return facts | _registry_facts(result)
+
+
+def _registry_facts(result: "RunResult") -> dict[str, str]:
+    outputs, facts = {name: stage.outputs for name, stage in result.stages.items()}, {}
     if "version" in (register := outputs["register"]):
         facts["version"] = f"{register['version']} of {register['model']}, in {register['tracking_uri']}"
     if champion := outputs["promote"].get("champion"):

@@ -49,8 +49,20 @@ def _parse_override(override: str) -> tuple[str, Any]:
     return key, parse_yaml(value, f"--set {key[:100]}")
 
 
+def value_at(config: Config, key: str) -> Any:
+    """Return the value of a dotted key, or None if its section is not set."""
+    node: Any = config
+    for part in _parts(key):
+        node = node[int(part)] if isinstance(node, list) else getattr(node, part, None)
+    return node
+
+
+def _parts(key: str) -> list[str]:
+    return re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+
+
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
-    *parents, last = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+    *parents, last = _parts(key)
     node: Any = values
     for part in parents:
         slot = _slot(node, part, key)

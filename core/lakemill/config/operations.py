@@ -85,6 +85,8 @@ class Airflow(Section):
     """The password of that login."""
     failure_webhook: WebAddress | None = None
     """A URL that gets a POST when a task has failed for good."""
+    max_active_runs: Count = 1
+    """How many runs of the retrain DAG go on at once. See [variants](experiments.md#through-an-orchestrator)."""
     timeout_hours: dict[Annotated[str, AfterValidator(_stage_name)], Positive] = {}
     """Timeouts by stage, such as `{train: 720}`, in place of [the usual ones](operations.md#the-dags)."""
 
@@ -94,6 +96,8 @@ class Keep(Section):
     """How many of the newest versions are kept whole."""
     runs: Count = 200
     """How many of the newest run records are kept."""
+    variant_days: Whole = 14
+    """For how many days after its run a [variant](experiments.md#what-is-kept) is kept."""
     auto_gc: bool = False
     """Have runs do all that `gc` does, after each new result and once a day. Without it they only
     [tidy up](operations.md#upkeep), and free no checkpoint, export or shard. `lakemill init` turns it on."""

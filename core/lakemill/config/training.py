@@ -171,6 +171,11 @@ class Train(Section):
     def _without_unused_steps(self, dump: SerializerFunctionWrapHandler) -> Any:
         return {key: value for key, value in dump(self).items() if key != "steps" or not self.epochs}
 
+    @property
+    def mechanics(self) -> set[str]:
+        """The keys that `recipe` leaves out."""
+        return _MECHANICS
+
     def recipe(self) -> dict[str, Any]:
         """The settings that change the trained model, without those that change only how it is computed."""
         return self.hashed(exclude=_MECHANICS)

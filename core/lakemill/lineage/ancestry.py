@@ -10,7 +10,7 @@ from lakemill.errors import LakemillError
 from lakemill.indexed.doc_ids import DamagedDocIds, doc_ids_of
 from lakemill.lineage.breakdown import ValueFinder, ValueUse, break_down
 from lakemill.lineage.replay import Replay
-from lakemill.lineage.versions import Versions, recorded
+from lakemill.lineage.versions import Versions, traced
 from lakemill.registry.model_records import ModelRecord
 from lakemill.registry.registry import Registry
 from lakemill.storage.artifacts import Record
@@ -35,7 +35,8 @@ class Changes(Record):
 
 
 class ModelTrace(Record):
-    version: int
+    version: int | None  # None for a variant
+    variant: str | None = None
     aliases: list[str]
     run_id: str
     lakemill_version: str
@@ -58,19 +59,22 @@ class ModelTrace(Record):
 
 def trace_model(registry: Registry, ref: str, by: Sequence[str] = (), find: ValueFinder | None = None) -> ModelTrace:
     """Trace a version. With `find`, also break its tokens down by the metadata fields in `by`."""
-    version, record = recorded(registry, ref)
+    version, record = traced(registry, ref)
     versions, curated = Versions(registry), record.curated
     ancestors = list(versions.ancestors(record))
-    older = [(each.number, earlier) for each, earlier in versions.known[::-1] if each.number < version.number]
+    older = [
+        (each.number, earlier) for each, earlier in versions.known[::-1] if not version or each.number < version.number
+    ]
     compared = ancestors or older
     return ModelTrace(
-        version=version.number,
-        aliases=list(version.aliases),
+        version=version.number if version else None,
+        variant=None if version else ref,
+        aliases=list(version.aliases) if version else [],
         run_id=record.run_id,
         lakemill_version=record.lakemill_version,
         ancestors=[number for number, _ in ancestors],
         parent_step=record.trained.parent_step,
-        erasures=version.erasures,
+        erasures=version.erasures if version else [],
         table=curated.table,
         snapshot_id=curated.snapshot_id,
         raw_snapshot_id=curated.raw_snapshot_id,

@@ -93,5 +93,6 @@ class DocumentTrace(Appearance):
 
     models: list[Consumer]  # of any of the rows, and the unchecked versions
     unchecked: list[Unchecked] = []
+    variants: list[str] = []  # that read any of the rows
     datasets: list[Membership]
     others: list[Appearance]  # further rows with that id, key or origin

@@ -9,7 +9,13 @@ from lakemill.errors import LakemillError, UsageError
 from lakemill.indexed.sidecars import Sidecars
 from lakemill.lineage.documents import Consumer, Membership, Unchecked
 from lakemill.lineage.replay import Replay
-from lakemill.registry.model_records import ModelRecord, all_model_records, record_file
+from lakemill.registry.model_records import (
+    ModelRecord,
+    all_model_records,
+    read_variant_record,
+    record_file,
+    variant_records,
+)
 from lakemill.registry.registry import Registry, Version
 from lakemill.storage.records import DamagedFile, read_record
 
@@ -82,12 +88,29 @@ class Versions:
                 models.append(Consumer(version=version.number, steps=steps, inherited_from=inherited))
         return Readers(models, unchecked)
 
+    def variant_readers(self, doc_ids: Collection[str]) -> list[str]:
+        """Name the variants that consumed any of the documents, themselves or through an ancestor, or that may have."""
+
+        def has_read(record: ModelRecord, until: int | None = None) -> bool:
+            try:
+                if Replay(self._home, record, self._sidecars, until).consumed_any(doc_ids):
+                    return True
+                parent = self._record(record.parent_model_id) if record.parent_version else None
+            except LakemillError:
+                return True
+            return parent is not None and has_read(parent, record.trained.parent_step)
+
+        return [name for name, record in variant_records(self._home).items() if doc_ids and has_read(record)]
+
     def ancestors(self, record: ModelRecord) -> Iterator[tuple[int, ModelRecord | None]]:
         """Yield a model's ancestors, nearest first, including those that have been deleted from the registry.
 
         One whose record cannot be read comes with None, and is the last.
         """
-        for number, model_id, _ in self._parents(record.model_id):
+        if record.parent_version is None:
+            return
+        line = [(record.parent_version, record.parent_model_id, None), *self._parents(record.parent_model_id)]
+        for number, model_id, _ in line:
             try:
                 yield number, self._record(model_id)
             except DamagedFile:
@@ -121,3 +144,10 @@ def recorded(registry: Registry, ref: str) -> tuple[Version, ModelRecord]:
             "`lakemill repair`."
         )
     return version, read_record(file, ModelRecord)
+
+
+def traced(registry: Registry, ref: str) -> tuple[Version | None, ModelRecord]:
+    """Find the record of what `ref` names: a version as `recorded` does, or else a variant."""
+    if (record := read_variant_record(registry.home, ref)) and registry.by_alias(ref) is None:
+        return None, record
+    return recorded(registry, ref)

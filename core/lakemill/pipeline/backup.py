@@ -7,14 +7,16 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import product
 from pathlib import Path
 
 from lakemill.errors import UsageError
 from lakemill.pipeline.graph import STAGES
+from lakemill.pipeline.turns import no_variant_at
 from lakemill.pipeline.verifying import find_problems
 from lakemill.storage.artifacts import Record
 from lakemill.storage.home import UNFINISHED_BACKUP, Home
-from lakemill.storage.leases import POLL_SECONDS, Lease, LeaseTaken, confirm_held, live_holder
+from lakemill.storage.leases import POLL_SECONDS, Lease, LeaseTaken, confirm_held
 from lakemill.storage.problems import Depth
 from lakemill.storage.wholeness import is_whole_database, open_database
 
@@ -118,11 +120,12 @@ def _no_writer(home: Home) -> Iterator[None]:
     while True:
         with ExitStack() as leases:
             try:
-                for file in (folder / f"{stage.name}.json" for folder in folders for stage in STAGES):
-                    leases.enter_context(Lease(file, "a backup", wait=False, settle=None))
-            except LeaseTaken:
-                if not announced and (holder := live_holder(file)):
-                    log.info("Waiting for %s to end.", holder.purpose)
+                for folder, stage in product(folders, STAGES):
+                    leases.enter_context(Lease(folder / f"{stage.name}.json", "a backup", wait=False, settle=None))
+                    leases.enter_context(no_variant_at(folder, stage.name, "a backup"))
+            except LeaseTaken as taken:
+                if not announced:
+                    log.info("Waiting for %s to end.", taken.other)
                     announced = True
             else:
                 for file in (folder / f"{name}.json" for folder in folders for name in ("champion", "tables")):

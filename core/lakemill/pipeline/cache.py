@@ -48,7 +48,6 @@ class CacheEntry:
     def publish(self, run_id: str, outcome: Outcome) -> None:
         manifest = Manifest(run_id=run_id, identity=self.identity, work=self.work.uri, outcome=outcome)
         write_manifest(self._manifest, manifest)
-        self.mark_latest()
 
     def mark_latest(self) -> None:
         self._latest.write_json(self.identity)

@@ -5,18 +5,25 @@ import re
 from pathlib import Path
 from typing import Any
 
+from lakemill import secrets
 from lakemill.config import Config, loading
 from lakemill.config.bounded_yaml import MOST_BYTES
 from lakemill.config.loading import Overrides
 from lakemill.errors import UsageError
 from lakemill.pipeline.graph import STAGES
 from lakemill.storage import Location, locate
+from lakemill.storage.hashing import digest
 
 
 def load_config(path: str | os.PathLike[str] = "lakemill.yaml", overrides: Overrides = ()) -> Config:
     """Read and validate a config. `overrides` maps dotted keys to values, or lists `dotted.key=YAML` strings."""
     file = locate_config(path)
     return validate(loading.expand(read_values(file, overrides), ""), file)
+
+
+def file_id(path: str | os.PathLike[str]) -> str:
+    """Hash what a config file says, whatever its comments and its secrets."""
+    return digest(repr(secrets.hide(read_values(locate_config(path)))))
 
 
 def locate_config(path: str | os.PathLike[str]) -> Path | Location:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,24 +14,35 @@ from lakemill.config import Config
 from lakemill.errors import LakemillError, UsageError
 from lakemill.lineage.erasures import finished_erasures
 from lakemill.pipeline import failures
-from lakemill.pipeline.cache import CacheEntry
+from lakemill.pipeline.caching import attempt, halted, new_attempt, perform_cached
 from lakemill.pipeline.graph import STAGES, StageSpec, ancestors, stage_named, stages_until
 from lakemill.pipeline.pins import read_pin
 from lakemill.pipeline.runs import Run, RunSpec, StageRecord, stage_purpose
 from lakemill.pipeline.stage import CachedStage, Stage, StageContext
 from lakemill.pipeline.stage_loading import load_stage
 from lakemill.pipeline.suites import pinned_suites
+from lakemill.pipeline.turns import turn
+from lakemill.pipeline.variants import PRODUCTION_PIN
 from lakemill.pipeline.verifying import diagnose
 from lakemill.providers.loading import load_etl, name_documents
-from lakemill.storage import Location, fencing
 from lakemill.storage.artifacts import Prepared
 from lakemill.storage.home import Home
 from lakemill.storage.outcome import Outcome
+from lakemill.storage.variants import Variant
 
 log = logging.getLogger(__name__)
 
 
-def begin_run(config: Config, run_id: str, until: str | None = None, force: Sequence[str] = ()) -> Run:
+def begin_run(
+    config: Config,
+    run_id: str,
+    until: str | None = None,
+    force: Sequence[str] = (),
+    *,
+    variant: Variant | None = None,
+    given: Sequence[str] = (),
+    config_file_id: str | None = None,
+) -> Run:
     planned = stages_until(until)
     for name in force:
         if stage_named(name) not in planned:
@@ -48,6 +58,9 @@ def begin_run(config: Config, run_id: str, until: str | None = None, force: Sequ
         force=list(force),
         erasures=finished_erasures(home),
         stages=[stage.name for stage in STAGES],
+        variant=variant,
+        given=list(given),
+        config_file_id=config_file_id,
     )
     return Run.create(home, spec)
 
@@ -72,9 +85,9 @@ def run_stage(run: Run, spec: StageSpec) -> StageRecord:
 
     report = run.folder / f"{spec.name}-error.txt"
     try:
-        with run.home.lease(spec.name, stage_purpose(spec.name, run.spec.run_id)) as lease:
+        with turn(run.home, spec, run.spec.variant, stage_purpose(spec.name, run.spec.run_id)) as lease:
             try:
-                run.save(spec.name, _running())
+                run.save(spec.name, StageRecord.running())
                 record = timed(_perform(run, spec, earlier, lease.confirm))
                 run.save(spec.name, record)
             except (Exception, KeyboardInterrupt) as cause:
@@ -88,10 +101,6 @@ def run_stage(run: Run, spec: StageSpec) -> StageRecord:
         raise failures.explain(cause, report) from cause  # without the lease, the record is not this attempt's to write
     log.info("%-13s  %-7s %6.1f s  %s", spec.name, record.status, record.seconds, record.outcome.summary)
     return record
-
-
-def _running(work: str | None = None) -> StageRecord:
-    return StageRecord(status="running", work=work, attempt=uuid.uuid4().hex[:12])
 
 
 def _earlier_records(run: Run, spec: StageSpec) -> dict[str, StageRecord]:
@@ -116,11 +125,13 @@ def _perform(
     context = replace(_context(run, spec, stage, earlier), confirm_lease=confirm_lease)
     for record in earlier.values():
         if record.halts:
-            return _halted(stage, context, record.outcome.outputs["reason"])
+            return halted(stage, context, record.outcome.outputs["reason"])
     extras.require_for(spec.code)
     if isinstance(stage, CachedStage):
-        return _perform_cached(run, spec, stage, context)
-    outcome = _attempt(stage, context)
+        if run.spec.variant and stage.chooses_held_out:
+            return _perform_beside_production(run, spec, stage, context)
+        return perform_cached(run, spec, stage, context)
+    outcome = attempt(stage, context)
     return StageRecord(status="skipped" if outcome.idle else "cached" if outcome.reused else "ran", outcome=outcome)
 
 
@@ -129,59 +140,35 @@ def _context(run: Run, spec: StageSpec, stage: Stage[Any], earlier: dict[str, St
     prepared = Prepared() if spec.begins_run else upstream[Prepared.stage].read(Prepared)
     work = run.folder / "work" / spec.name
     return StageContext(
-        home=run.home,
+        home=run.home_for(spec),
         run_id=run.spec.run_id,
         work=work,
-        attempt=_new_attempt(work),
+        attempt=new_attempt(work),
         started=run.spec.started,
         forced=spec.name in run.spec.force,
         pinned=read_pin(run, spec.name, stage.pin_format),
         upstream=upstream,
         champion=prepared.champion,
         parent=prepared.parent,
+        variant=run.spec.variant,
         suites=cache(lambda: pinned_suites(run)),
         data_report=lambda: load_etl().data_report(run.home, upstream),
         name_documents=name_documents,
     )
 
 
-def _perform_cached(run: Run, spec: StageSpec, stage: CachedStage[Any], context: StageContext[Any]) -> StageRecord:
-    forced_by = run.spec.run_id if context.forced else None
-    entry = CacheEntry(run.home.stages / spec.name, stage.version, stage.identity(context), forced_by)
-    context = replace(context, work=entry.work, work_id=entry.work_id, attempt=_new_attempt(entry.work))
-    manifest = entry.find()
-    if manifest and stage.reuse(context, manifest.outcome):
-        entry.mark_latest()
-        return StageRecord(status="cached", outcome=manifest.outcome, work=manifest.work)
-    if not context.forced and (reason := stage.reason_to_skip(context)):
-        return _halted(stage, context, reason, summary=reason)
-
-    changed = entry.changed_inputs()
-    more = f" and {len(changed) - 5} more" if len(changed) > 5 else ""
-    log.info("%-13s  started%s", spec.name, f"; changed: {', '.join(changed[:5])}{more}" if changed else "")
-    run.save(spec.name, _running(entry.work.uri))
-    outcome = _attempt(stage, context)
-    outcome = outcome.model_copy(update={"content_id": outcome.content_id or entry.work_id})
-    context.confirm_lease()
-    entry.publish(run.spec.run_id, outcome)
-    return StageRecord(status="skipped" if outcome.idle else "ran", outcome=outcome, work=entry.work.uri)
-
-
-def _attempt(stage: Stage[Any], context: StageContext[Any]) -> Outcome:
-    """Run the stage, and leave no half-written attempt behind if it fails."""
-    try:
-        return stage.run(context)
-    except BaseException:
-        with suppress(OSError, LakemillError), fencing.unfenced():
-            context.attempt.delete()
-        raise
-
-
-def _new_attempt(work: Location) -> Location:
-    return work / f"attempt-{uuid.uuid4().hex[:12]}"
-
-
-def _halted(stage: Stage[Any], context: StageContext[Any], reason: str, summary: str = "") -> StageRecord:
-    """Make the record of a skipped stage, which also skips every stage that waits for it."""
-    outputs = {"reason": reason} | stage.outputs_when_skipped(context)
-    return StageRecord(status="skipped", outcome=Outcome(outputs=outputs, idle=True, summary=summary), halts=True)
+def _perform_beside_production(
+    run: Run, spec: StageSpec, stage: CachedStage[Any], context: StageContext[Any]
+) -> StageRecord:
+    """Curate as production would, for the documents that every variant is scored on, and then as the variant asks."""
+    assert context.variant
+    pinned = read_pin(run, spec.name + PRODUCTION_PIN, stage.pin_format)
+    as_production = replace(context, home=run.production, pinned=pinned, forced=False)
+    if experiment := context.variant.experiment:
+        theirs = Run.open(run.home, experiment.data_run).records()[spec.name].model_copy(update={"status": "cached"})
+    else:
+        theirs = perform_cached(run, spec, stage, as_production)
+    if stage.identity(context) == stage.identity(as_production) and not context.forced:
+        return theirs
+    ours = perform_cached(run, spec, stage, replace(context, production=theirs.outcome))
+    return ours.model_copy(update={"outcome": stage.with_held_out_of(ours.outcome, theirs.outcome)})

@@ -17,9 +17,11 @@ from lakemill.pipeline.runs import Run, new_run_id
 from lakemill.pipeline.stage import Erasing
 from lakemill.pipeline.stage_loading import load_stage
 from lakemill.pipeline.suites import SUITES_PIN
+from lakemill.pipeline.turns import nobody_at
 from lakemill.providers.etl import TableEraser
 from lakemill.providers.loading import load_etl
 from lakemill.registry.history import actor
+from lakemill.registry.model_records import variant_records
 from lakemill.registry.registry import Registry
 from lakemill.storage.artifacts import Record
 from lakemill.storage.home import Home
@@ -36,6 +38,7 @@ class Erased(Record):
     rejects: int
     affected_models: list[int]
     unchecked: list[Unchecked] = []  # the versions that count as affected because they cannot be checked
+    affected_variants: list[str] = []  # they are deleted
     rows: list[DocumentRow | RejectRow]
     near_duplicates: list[DocumentRow] = []  # that remain
     notes: list[str] = []
@@ -90,7 +93,8 @@ def _carry_out(
         place.delete()
     delete_pin(home, SUITES_PIN)  # the reference text or a question may be a copy of a document
     tag_versions(registry, erasure)
-    erasing = Erasing(erasure.doc_ids, clean_models(registry, erasure))
+    clean_variants = _keep_only_clean_variants(home, result.affected_variants)
+    erasing = Erasing(erasure.doc_ids, clean_models(registry, erasure) | clean_variants)
     erase_model_texts(registry, erasure, erasing.clean_models)
     for spec in STAGES:
         load_stage(spec).erase(StoredResults(home, spec.name), erasing)
@@ -101,12 +105,24 @@ def _carry_out(
     return result.model_copy(update=done)
 
 
+def _keep_only_clean_variants(home: Home, affected: list[str]) -> set[str]:
+    """Delete the records of all variants but those known not to have read the documents. Returns those models' ids."""
+    clean = {name: record for name, record in variant_records(home).items() if name not in affected}
+    for file in home.variants.children():
+        if file.name.removesuffix(".json") not in clean:
+            file.delete()
+    for run in Run.newest_first(home):
+        if run.spec.variant and run.spec.run_id not in {record.run_id for record in clean.values()}:
+            run.delete()
+    return {record.model_id for record in clean.values()}
+
+
 @contextmanager
 def _no_run_at_work(home: Home) -> Iterator[None]:
     """Hold every stage's lease for the length of the block, or refuse if a run is under way."""
     with ExitStack() as leases:
         for stage in STAGES:
-            leases.enter_context(home.lease(stage.name, "an erasure", wait=False))
+            leases.enter_context(nobody_at(home, stage.name, "an erasure"))
         for run in Run.newest_first(home)[:20]:
             idle = run.seconds_idle()
             if idle < _SECONDS_BETWEEN_TASKS and run.result().status == "unfinished":
@@ -137,6 +153,9 @@ def _describe(home: Home, tables: TableEraser, selection: Selection, affected: l
         documents=len(selection.doc_ids),
         rejects=len(selection.rejects),
         affected_models=affected,
+        affected_variants=Versions(Registry(home)).variant_readers(selection.doc_ids)
+        if home.variants.children()
+        else [],
         rows=[*selection.documents, *selection.rejects],
         near_duplicates=near.rows,
         notes=notes,

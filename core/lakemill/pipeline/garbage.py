@@ -13,14 +13,22 @@ from lakemill.pipeline.runs import Run
 from lakemill.pipeline.stage import CachedStage
 from lakemill.pipeline.stage_loading import load_stage
 from lakemill.pipeline.sweeping import Sweeper, delete_listed
+from lakemill.pipeline.turns import nobody_at
 from lakemill.pipeline.verifying import require_sound
 from lakemill.providers.etl import Merged
 from lakemill.providers.loading import load_etl
 from lakemill.registry.history import ChampionHistory
-from lakemill.registry.model_records import ModelRecord, all_model_records, read_model_record, records_in_use
+from lakemill.registry.model_records import (
+    ModelRecord,
+    all_model_records,
+    delete_variant_record,
+    read_model_record,
+    records_in_use,
+    variant_records,
+)
 from lakemill.registry.registry import Registry, Version
 from lakemill.registry.training_run import CHECKPOINT_TAG
-from lakemill.storage.artifacts import InUse, Prepared
+from lakemill.storage.artifacts import InUse, Prepared, Trained
 from lakemill.storage.home import Home
 from lakemill.storage.leases import LeaseTaken, held_lease
 
@@ -66,7 +74,7 @@ def collect(home: Home, dry_run: bool, *, in_a_run: bool = False) -> Freed:
                     needed |= each.in_use()
             needed |= wanted_next(home, collection.held_caches())
 
-        collection.clear_runs(runs.old_runs)
+        collection.clear_runs(runs.old_runs + collection.forget_variants(runs.old_variants))
         sweeper = Sweeper(home, needed, lineage, dry_run)
         for name, stage in collection.held_caches():
             if kind := kinds.get(name):
@@ -107,7 +115,7 @@ class _Collection:
         purpose = "upkeep" if self._in_a_run else "gc"
         for name in (name for name in stages if not self._holds(name)):
             try:
-                (until or self._leases).enter_context(self._home.lease(name, purpose, wait=False))
+                (until or self._leases).enter_context(nobody_at(self._home, name, purpose))
             except LeaseTaken:
                 self.freed.busy_stages.append(name)
 
@@ -135,6 +143,16 @@ class _Collection:
             sweeper, alive = Sweeper(home, needed, InUse(), dry_run=False), etl.table_history(home).snapshots
             for name, stage in self.held_caches():
                 freed.add("tables", sweeper.forget_expired(stage, StoredResults(home, name), alive))
+
+    def forget_variants(self, runs: list[Run]) -> list[Run]:
+        """Delete the runs' model records, unless their weights cannot go now. Returns the runs that can."""
+        if not self._holds(Trained.stage):
+            return []
+        going = {run.spec.run_id for run in runs}
+        for name, record in variant_records(self._home).items():
+            if record.run_id in going and not self._dry_run:
+                delete_variant_record(self._home, name)
+        return runs
 
     def clear_runs(self, runs: list[Run]) -> None:
         """Delete the runs' folders, and the shared pins that no other run names."""

@@ -23,7 +23,7 @@ class StageSpec:
     role: Literal["begin", "ingest", "data", "model"] = "data"
     resources: Literal["small", "spark", "accelerator", "train"] = "small"  # `train`: what its launcher needs
     cached: bool = False  # its class is a CachedStage
-    links_to_mlflow: bool = False  # its outputs hold an `mlflow_url`
+    links_to_mlflow: bool = False  # its outputs hold an `mlflow_url`, or its log gives one
 
     @property
     def begins_run(self) -> bool:
@@ -93,6 +93,7 @@ STAGES = (
         role="model",
         resources="train",
         cached=True,
+        links_to_mlflow=True,
     ),
     StageSpec(
         "evaluate",

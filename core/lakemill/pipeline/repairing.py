@@ -8,6 +8,7 @@ from lakemill.config import Config
 from lakemill.errors import LakemillError
 from lakemill.pipeline.checks import erasures
 from lakemill.pipeline.graph import STAGES
+from lakemill.pipeline.turns import nobody_at
 from lakemill.pipeline.verifying import CONTENTS, ERASURES, PLACE, Check, Finding, find_problems
 from lakemill.storage.artifacts import Record
 from lakemill.storage.home import Home
@@ -31,8 +32,9 @@ def repair(config: Config, deep: bool = False, forget_erasures: Sequence[str] = 
     failures = _mend(PLACE, repairs, depth)
     if not PLACE.find(home, depth) and home.pipeline.exists():
         with ExitStack() as leases:
-            for name in (*(stage.name for stage in STAGES), "champion"):
-                leases.enter_context(home.lease(name, "a repair", wait=False))
+            for stage in STAGES:
+                leases.enter_context(nobody_at(home, stage.name, "a repair"))
+            leases.enter_context(home.lease("champion", "a repair", wait=False))
             for erasure_id in forget_erasures:
                 erasures.forget(repairs, erasure_id)
             failures |= _mend(ERASURES, repairs, depth)

@@ -22,6 +22,9 @@ class StoredResults:
         """List the cache's folders, one for each fingerprint."""
         return [entry for entry in self.folder.children() if entry.name.isalnum()]
 
+    def work_folders(self) -> list[Location]:
+        return [work for entry in self.entries() for work in entry.children() if work.name.startswith("work")]
+
     def manifests(self) -> Iterator[tuple[Location, Manifest]]:
         """Yield each published result, with the file whose deletion withdraws it."""
         for entry in self.entries():

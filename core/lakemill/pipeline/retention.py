@@ -10,12 +10,14 @@ from lakemill.pipeline.cache import MANIFEST, read_manifest
 from lakemill.pipeline.results import StoredResults
 from lakemill.pipeline.runs import Run, RunStatus, StageRecord
 from lakemill.pipeline.stage import CachedStage, Stage
+from lakemill.registry.model_records import whole_model_record
 from lakemill.storage.artifacts import InUse, pretrained_in_use
 from lakemill.storage.hashing import digest
 from lakemill.storage.home import Home
 from lakemill.storage.records import read_hint
+from lakemill.storage.variants import is_variants_work
 
-_RETRY_WINDOW_SECONDS = 24 * 3600
+_DAY = _RETRY_WINDOW_SECONDS = 24 * 3600
 _S3_READERS = 16
 
 
@@ -23,6 +25,7 @@ _S3_READERS = 16
 class Retention:
     needed: InUse  # what live runs use, and what the next run will reuse
     old_runs: list[Run]  # those whose records can go
+    old_variants: list[Run]  # which go with all that they made
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,12 @@ def retain(home: Home, stages: Mapping[str, Stage[Any]], *, cautious: bool) -> R
 
     Upkeep that nobody asked for is `cautious`. Idle runs then push no other record out, a run that stopped can go on
     for as long as its record is kept, and each stage's newest `keep.versions` results stay usable.
+
+    A variant counts for none of this. It stays whole for `keep.variant_days`, and to a `cautious` caller for good.
     """
     with ThreadPoolExecutor(1 if home.root.is_local else _S3_READERS) as pool:
-        newest_first = list(pool.map(_Stored.of, Run.newest_first(home)))
-    keep = home.config.keep
+        stored = list(pool.map(_Stored.of, Run.newest_first(home)))
+    keep, newest_first = home.config.keep, [each for each in stored if not each.run.spec.variant]
     latest: dict[tuple[str, bool], StageRecord] = {}
     kept: list[tuple[str, StageRecord]] = []
     old, busy_runs = [], 0
@@ -81,11 +86,28 @@ def retain(home: Home, stages: Mapping[str, Stage[Any]], *, cautious: bool) -> R
     kept += ((name, record) for (name, _), record in latest.items())
     kept += _recent_results(newest_first, keep.versions) if cautious else ()
 
+    variants = [each for each in stored if each.run.spec.variant]
+    old_variants = [] if cautious else _expired(variants, keep.variant_days)
+    staying = [each for each in variants if each not in old_variants]
+    kept += (pair for each in staying for pair in each.records.items())
+
     needed = InUse.of(record.work for _, record in kept)
     for name, record in kept:
         if record.has_result:
             needed |= stages[name].in_use(record.outcome)
-    return Retention(needed, old)
+    for each in staying:
+        variant = each.run.spec.variant
+        if variant and each.may_go_on and (repeated := whole_model_record(home, variant.reproduces)):
+            needed |= repeated.curated.in_use() | repeated.tokenized.in_use()
+    return Retention(needed, old, [each.run for each in old_variants])
+
+
+def _expired(variants: list[_Stored], days: int) -> list[_Stored]:
+    """Choose the variants that can go. The run that holds an experiment's data stays as long as any of its variants."""
+    old = [each for each in variants if not each.is_live and each.run.seconds_idle() >= days * _DAY]
+    younger = (each.run.spec.variant for each in variants if each not in old)
+    shared = {variant.experiment.data_run for variant in younger if variant and variant.experiment}
+    return [each for each in old if each.run.spec.run_id not in shared]
 
 
 def wanted_next(home: Home, caches: Iterable[tuple[str, CachedStage[Any]]]) -> InUse:
@@ -97,7 +119,7 @@ def wanted_next(home: Home, caches: Iterable[tuple[str, CachedStage[Any]]]) -> I
     wanted = pretrained_in_use(config.recipe()) | InUse.of(source.indexed for source in config.sources)
     for name, stage in caches:
         stored = StoredResults(home, name)
-        if files := [info for entry in stored.entries() for info in entry.walk() if not info.uri.endswith(MANIFEST)]:
+        if files := [info for work in stored.work_folders() if not is_variants_work(work) for info in work.walk()]:
             wanted |= InUse.of([max(files, key=lambda info: info.modified).uri])
         identity = read_hint(stored.folder / "latest.json", dict[str, Any])
         if identity and (manifest := read_manifest(stored.folder / digest(identity) / MANIFEST)):

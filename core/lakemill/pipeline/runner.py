@@ -1,7 +1,7 @@
 """The local runner: the whole graph in this process, one stage after another."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lakemill.config import Config
 from lakemill.errors import LakemillError
@@ -21,10 +21,14 @@ def run(
     return result
 
 
-def run_stages(current: Run) -> tuple[RunResult, LakemillError | None]:
-    """Run the planned stages until one fails, and return its error beside the result."""
+def run_stages(current: Run, given: Mapping[str, StageRecord] | None = None) -> tuple[RunResult, LakemillError | None]:
+    """Run the planned stages, but for the `given` ones, until one fails. Returns its error beside the result."""
     records = {}
     for stage in current.planned:
+        if given and stage.name in given:
+            records[stage.name] = given[stage.name]
+            current.save(stage.name, given[stage.name])
+            continue
         try:
             records[stage.name] = run_stage(current, stage)
         except LakemillError as error:

@@ -2,14 +2,17 @@
 
 import logging
 import re
-import secrets
 import time
+import uuid
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+from lakemill import secrets
+from lakemill.config import Config
 from lakemill.errors import UsageError
-from lakemill.pipeline.graph import STAGES, StageSpec, ancestors, stages_until
+from lakemill.pipeline.graph import STAGES, StageSpec, ancestors, stage_named, stages_until
+from lakemill.pipeline.turns import lease_name
 from lakemill.storage import Location
 from lakemill.storage.artifacts import Record
 from lakemill.storage.hashing import digest
@@ -17,6 +20,7 @@ from lakemill.storage.home import Home
 from lakemill.storage.leases import live_holder
 from lakemill.storage.outcome import Outcome
 from lakemill.storage.records import DamagedFile, read_hint, read_record
+from lakemill.storage.variants import Variant
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +46,9 @@ class RunSpec(Record):
     force: list[str] = []
     erasures: list[str] = []  # those that came before it
     stages: list[str] = _FIRST_GRAPH  # the whole graph at that time: a stage added later is no part of this run
+    variant: Variant | None = None
+    given: list[str] = []  # the stages whose results it takes from an earlier run
+    config_file_id: str | None = None  # a digest of the file, to notice an edit
 
 
 class StageRecord(Record):
@@ -54,6 +61,11 @@ class StageRecord(Record):
     halts: bool = False  # the stages after this one have nothing to do either
     error: str | None = None
     attempt: str = ""  # while it runs: makes the record differ from any other attempt's, for compare-and-swap
+    given: bool = False  # it was made from a model's record, and has only what the record keeps
+
+    @classmethod
+    def running(cls, work: str | None = None) -> Self:
+        return cls(status="running", work=work, attempt=uuid.uuid4().hex[:12])
 
     @property
     def done(self) -> bool:
@@ -61,7 +73,7 @@ class StageRecord(Record):
 
     @property
     def has_result(self) -> bool:
-        return self.done and not self.halts
+        return self.done and not self.halts and not self.given
 
 
 class StageResult(Record):
@@ -86,10 +98,11 @@ class RunResult(Record):
     started: datetime
     stages: dict[str, StageResult]
     error: str | None = None
+    variant: str | None = None
 
 
 def new_run_id() -> str:
-    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
 
 
 def stage_purpose(stage: str, run_id: str) -> str:
@@ -133,6 +146,11 @@ class Run:
                 _warn_once(str(DamagedFile.at(file)))
         return sorted(runs, key=lambda run: run.spec.started, reverse=True)
 
+    @classmethod
+    def of_production(cls, home: Home) -> list["Run"]:
+        """List the runs that are no variants, newest first."""
+        return [run for run in cls.newest_first(home) if run.spec.variant is None]
+
     @property
     def stages(self) -> list[StageSpec]:
         """The stages that the graph had when this run began."""
@@ -142,6 +160,21 @@ class Run:
     def planned(self) -> list[StageSpec]:
         """Those of `stages` that the run is to perform."""
         return [stage for stage in stages_until(self.spec.until) if stage.name in self.spec.stages]
+
+    @property
+    def production(self) -> Home:
+        """The home with production's config, which only a variant's differs from."""
+        if self.spec.variant is None:
+            return self.home
+        return Home(Config.model_validate(secrets.restore(self.spec.variant.production, self.home.config.plain())))
+
+    def home_for(self, stage: StageSpec) -> Home:
+        return self.production if stage.role == "ingest" else self.home
+
+    def ingest_records(self) -> dict[str, StageRecord]:
+        """Return the ingest stages' records, as a run has them that takes these rows for its own."""
+        ingesting = (pair for pair in self.records().items() if stage_named(pair[0]).role == "ingest")
+        return {name: StageRecord(status="cached", outcome=record.outcome) for name, record in ingesting}
 
     def seconds_idle(self) -> float:
         return time.time() - max((file.modified for file in self.folder.walk()), default=0.0)
@@ -184,13 +217,14 @@ class Run:
             started=self.spec.started,
             stages={name: StageResult.of(record) for name, record in records.items()},
             error=next((record.error for record in records.values() if record.error), None),
+            variant=self.spec.variant.name if self.spec.variant else None,
         )
 
     def _checked(self, stage: str, record: StageRecord) -> StageRecord:
         """Correct a record that a killed process left marked as running: such a stage holds no lease."""
         if record.status != "running":
             return record
-        holder = live_holder(self.home.lease_file(stage))
+        holder = live_holder(self.home.lease_file(lease_name(stage_named(stage), self.spec.variant)))
         if holder and holder.purpose == stage_purpose(stage, self.spec.run_id):
             return record
         return StageRecord(status="failed", error="The process ended without a result. Run again to continue.")

@@ -24,6 +24,7 @@ from lakemill.storage.home import Home
 from lakemill.storage.outcome import ArtifactT, Outcome
 from lakemill.storage.problems import Problem, Survey
 from lakemill.storage.suites import Suites
+from lakemill.storage.variants import Variant
 
 PinT = TypeVar("PinT")
 
@@ -41,6 +42,8 @@ class StageContext(Generic[PinT]):
     upstream: Mapping[str, Outcome] = field(default_factory=dict)  # the stages that this one waited for, by name
     champion: Champion | None = None
     parent: Champion | None = None  # what this run continues from: the champion, or a clean ancestor of an erased one
+    variant: Variant | None = None  # then change nothing that a production run would read
+    production: Outcome | None = None  # to a variant's stage that `chooses_held_out`: its result for production
     started: datetime = field(default_factory=lambda: datetime.now(UTC))  # when the run began, before any pin
     forced: bool = False  # by --force: reuse no earlier file
     confirm_lease: Callable[[], None] = lambda: None  # call before changing anything outside `home`, such as an alias
@@ -117,10 +120,20 @@ class CachedStage(Stage[PinT]):
 
     version: ClassVar[int]  # raised whenever the same inputs would give another result
     gc_kind: ClassVar[str | None] = None  # `gc` frees unused results under this heading; with None, it keeps them all
+    resumes: ClassVar[bool] = False  # from what lies in `work`, so no two runs may be there at once
+    chooses_held_out: ClassVar[bool] = False  # then a variant first runs it with production's config
 
     @abstractmethod
     def identity(self, context: StageContext[PinT]) -> dict[str, Any]:
         """Return everything that changes the result, as JSON values by name. Config goes in by `Section.hashed`."""
+
+    def identity_apart(self, context: StageContext[PinT]) -> Any:
+        """Return a JSON value if production must not reuse what this variant would make. It joins the identity."""
+        return None
+
+    def with_held_out_of(self, outcome: Outcome, production: Outcome) -> Outcome:
+        """Give a variant's result the held-out documents of production's."""
+        return outcome
 
     def reuse(self, context: StageContext[PinT], outcome: Outcome) -> bool:
         """Check that a stored result is still whole, and make it current again where that takes work."""

@@ -57,7 +57,8 @@ def current_held_out_files(home: Home) -> list[str]:
     """List the files of the documents that are held out now. Those of `indexed` sources come from the last training."""
     files = load_etl().held_out_files(home)
     if any(source.indexed for source in home.config.sources):
-        for _, record in islice(StoredResults(home, Trained.stage).records(), 1):
+        trainings = (record for run, record in StoredResults(home, Trained.stage).records() if not run.spec.variant)
+        for record in islice(trainings, 1):
             files += [uri for uri in record.outcome.read(Trained).held_out_files if home.locate(uri).exists()]
     return files
 

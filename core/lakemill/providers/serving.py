@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Protocol
 from lakemill.chat.transcript import Message
 from lakemill.config import Config
 from lakemill.config.evaluation import Task
+from lakemill.registry.model_records import ModelRecord
 from lakemill.storage.artifacts import Record
 from lakemill.storage.home import Home
 from lakemill.storage.suites import Suites, TaskSuite
-from lakemill.storage.verdicts import Judgement, ModelScores
+from lakemill.storage.verdicts import Judgement, ModelScores, Ranking
 
 LazyConfig = Callable[[], Config]  # called only if the model is a registered one
 
@@ -21,6 +22,14 @@ class Continuation(Record):
     version: int | None  # None for a folder or a Hugging Face id
     prompt: str
     text: str
+
+
+class Entrant(NamedTuple):
+    """One combination of an experiment, with its model for each seed."""
+
+    name: str
+    values: dict[str, Any]
+    models: list[ModelRecord]
 
 
 class NamedRow(NamedTuple):
@@ -118,6 +127,10 @@ class Serving(Protocol):
         self, home: Home, suites: Suites, held_out_files: Sequence[str], a: str, b: str
     ) -> tuple[Judgement, str]:
         """Judge model `b` as the gate would if `a` were the champion, and render the comparison page."""
+
+    @abstractmethod
+    def rank(self, home: Home, suites: Suites, name: str, entrants: Sequence[Entrant]) -> tuple[Ranking, str]:
+        """Rank an experiment's variants on the same documents, and render the page of their curves."""
 
     @abstractmethod
     def serve(self, ref: str, config: Config | None, host: str, port: int) -> None:

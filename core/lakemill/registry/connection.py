@@ -32,6 +32,7 @@ ENVIRONMENT = {
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
 }
+MODEL_TRAINING_VIEW = "workflowType=machine_learning"  # in a link: the UI's other view, GenAI, has no registry
 _RETRIES = "MLFLOW_HTTP_REQUEST_MAX_RETRIES"
 _CREATION_PAUSES = (0.2, 1.0, 2.0)  # seconds, after each failed try and before looking whether it took effect
 _DAMAGE = ("malformed", "not a database", "unsupported file format")  # in SQLite's words
@@ -75,6 +76,9 @@ class Connection:
     def ui_url(self) -> str | None:
         url = self.home.config.mlflow.ui_url or (self.uri if self.is_server else None)
         return secrets.without_login(url).rstrip("/") if url else None
+
+    def run_url(self, run_id: str | None) -> str | None:
+        return self.ui_url and f"{self.ui_url}/#/experiments/{self.experiment_id()}/runs/{run_id}"
 
     @contextmanager
     def client(self, *, missing_ok: bool = False) -> Iterator["MlflowClient"]:

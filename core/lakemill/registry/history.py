@@ -145,8 +145,14 @@ class ChampionHistory:
         note = f"{event.when:%Y-%m-%d %H:%M} UTC by {event.who}: {event.why}"[:1000]
         if event.action == "promote":
             self._registry.annotate(event.version, {"promoted": note})
+            self._registry.remove_tag(event.version, "rolled_back")
         elif event.previous is not None:
             self._registry.annotate(event.previous, {"rolled_back": note})
+        day = f"{event.when:%Y-%m-%d}"
+        self._registry.set_standing(event.version, f"champion since {day}")
+        if event.previous is not None:
+            fate = "rolled back on" if event.action == "rollback" else "champion until"
+            self._registry.set_standing(event.previous, f"{fate} {day}")
 
     def _store(self, pending: ChampionChange | None) -> None:
         """Write the history, unless someone else has since it was read, as when this process stalled past its lease."""

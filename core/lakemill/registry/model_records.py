@@ -25,6 +25,7 @@ class ModelRecord(Record):
     tokenized: Tokenized
     trained: Trained
     evaluated: Evaluated
+    config: dict[str, Any] | None = None  # the whole of it, without secrets; the first release kept only `recipe`
     # These two let `repair` register the model again. They are set once it is registered.
     version: int | None = None
     artifacts_id: str | None = None  # names the folder of its files in MLflow: the id of its first run there
@@ -117,3 +118,26 @@ def records_in_use(home: Home) -> list[ModelRecord]:
             found.append(record)
             wanted.append(record.parent_model_id)
     return found
+
+
+def _variant_file(home: Home, name: str) -> Location | None:
+    """Say where the record of a variant's last model belongs, or return None for what is no variant's name."""
+    return home.variants / f"{name}.json" if re.fullmatch(r"[\w-]{1,64}", name) else None
+
+
+def write_variant_record(home: Home, name: str, record: ModelRecord) -> None:
+    (home.variants / f"{name}.json").write_bytes(record.model_dump_json(indent=1).encode())
+
+
+def read_variant_record(home: Home, name: str) -> ModelRecord | None:
+    file = _variant_file(home, name)
+    return read_hint(file, ModelRecord) if file else None
+
+
+def variant_records(home: Home) -> dict[str, ModelRecord]:
+    names = sorted(file.name.removesuffix(".json") for file in home.variants.children())
+    return {name: record for name in names if (record := read_variant_record(home, name))}
+
+
+def delete_variant_record(home: Home, name: str) -> None:
+    (home.variants / f"{name}.json").delete()

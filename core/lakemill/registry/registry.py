@@ -1,5 +1,6 @@
 """A pipeline's registered model in MLflow: its versions, their tags and their aliases."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,7 @@ MODEL_ID_TAG = "lakemill.model_id"  # on a version and on its MLflow run
 ERASED_TAG = "erased"  # on a version that has read erased documents: the erasures' ids
 CLEARED_TAG = "lakemill.cleared_of"  # erasures that could not check a version, which has since proved clean
 WEIGHTS = "data/huggingface"  # where the Hugging Face folder lies inside a version's MLflow model
+_STANDING = re.compile(r"\ANow: .*\n\n")
 _LONGEST_DESCRIPTION = 5000  # the width of MLflow's column
 
 
@@ -147,8 +149,17 @@ class Registry:
         """Lift the mark from a version that has proved not to have read the erased documents."""
         cleared = dict.fromkeys([*version.tags.get(CLEARED_TAG, "").split(), *version.erasures])
         self.annotate(version.number, {CLEARED_TAG: " ".join(list(cleared)[-100:])})
+        self.remove_tag(version.number, ERASED_TAG)
+
+    def remove_tag(self, version: int, key: str) -> None:
         with self.connection.client(missing_ok=True) as client:
-            client.delete_model_version_tag(self.name, str(version.number), ERASED_TAG)
+            client.delete_model_version_tag(self.name, str(version), key)
+
+    def set_standing(self, version: int, standing: str) -> None:
+        """Open a version's description with how it stands now. The versions table shows only its first words."""
+        with self.connection.client(missing_ok=True) as client:
+            card = _STANDING.sub("", client.get_model_version(self.name, str(version)).description or "")
+            client.update_model_version(self.name, str(version), _shortened(f"Now: {standing}.\n\n{card}"))
 
     def set_alias(self, alias: str, version: int | None) -> None:
         with self.connection.client(missing_ok=version is None) as client:

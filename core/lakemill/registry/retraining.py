@@ -1,7 +1,7 @@
 """Whether a run should train at all, and whether it starts from the champion."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,17 @@ log = logging.getLogger(__name__)
 
 def choose_start(registry: Registry, scratch: Location) -> Prepared:
     """Find the champion, and decide what the run trains from. Weights that `gc` has freed are copied to `scratch`."""
+    return start_beside(registry, registry.by_alias(CHAMPION), scratch)
+
+
+def start_beside(registry: Registry, version: Version | None, scratch: Location) -> Prepared:
+    """Decide what a run trains from if this version is the champion."""
     home, retrain = registry.home, registry.home.config.retrain
-    version = registry.by_alias(CHAMPION)
     if version is None:
         return Prepared()
     if version.erased and not (retrain.mode == "continue" and retrain.allow_erased_parent):
         record = whole_model_record(home, version.model_id)  # it is on its way out, so its damage stops nothing
-        champion = _describe(version, record) if record else None
+        champion = describe(version.number, record, version.erasures) if record else None
         if retrain.mode == "continue":
             return _recover(registry, version, champion, scratch)
         return Prepared(champion=champion)
@@ -41,10 +45,10 @@ def choose_start(registry: Registry, scratch: Location) -> Prepared:
                 "Run `lakemill repair`, or run once with --set retrain.mode=scratch."
             )
         return Prepared()
-    champion = _describe(version, record)
+    champion = describe(version.number, record, version.erasures)
     if not continues_from(champion, home.config):
         return Prepared(champion=champion)
-    champion, no_branch = _with_branch(home, _with_weights(registry, version, champion, scratch), record)
+    champion, no_branch = with_branch(home, with_weights(registry, version, champion, scratch), record)
     return Prepared(champion=champion, continues=True, no_branch=no_branch)
 
 
@@ -52,7 +56,7 @@ def continues_from(champion: Champion, config: Config) -> bool:
     """Decide whether the config lets a run train onward from the champion."""
     if config.retrain.mode != "continue":
         return False
-    if changed := _changed_shape(champion, config):
+    if changed := changed_shape(champion, config):
         log.warning("The %s config differs from the champion's, so this run trains from scratch.", changed)
     return not changed
 
@@ -61,20 +65,20 @@ def _recover(registry: Registry, erased: Version, champion: Champion | None, scr
     """Start from the newest clean ancestor of an erased champion that can be continued, or else afresh."""
     home, problem = registry.home, f"The champion, version {erased.number}, is marked erased, so this run"
     for version, record in _clean_ancestors(registry, erased):
-        ancestor = _describe(version, record)
-        if _changed_shape(ancestor, home.config):
+        ancestor = describe(version.number, record, version.erasures)
+        if changed_shape(ancestor, home.config):
             continue
         try:
             for shard in ancestor.data.shards:
                 read_doc_ids(ids_file(home, shard.prefix), shard.documents)
-            ancestor = _with_weights(registry, version, ancestor, scratch / str(version.number))
+            ancestor = with_weights(registry, version, ancestor, scratch / str(version.number))
         except RegistryUnreachable:
             raise
         except LakemillError as error:
             log.warning("Version %d is clean, but cannot be continued. %s", version.number, error)
             continue
         recovery = f"{problem} continues from its newest usable clean ancestor, version {version.number}."
-        ancestor, no_branch = _with_branch(home, ancestor, record)
+        ancestor, no_branch = with_branch(home, ancestor, record)
         return Prepared(champion=champion, ancestor=ancestor, recovery=recovery, no_branch=no_branch)
     start = home.config.model.from_ or "scratch"
     return Prepared(champion=champion, recovery=f"{problem} trains from {start}: it has no usable clean ancestor.")
@@ -109,28 +113,32 @@ def _clean_ancestors(registry: Registry, version: Version) -> Iterator[tuple[Ver
             yield ancestor, record
 
 
-def _describe(version: Version, record: ModelRecord) -> Champion:
+def describe(number: int, record: ModelRecord, erasures: Sequence[str]) -> Champion:
     return Champion(
-        version=version.number,
+        version=number,
         recipe=record.recipe,
         model_id=record.model_id,
         export=record.trained.export,
         data=record.tokenized,
         fixed_inputs=record.fixed_inputs,
-        erasures=" ".join(version.erasures),
+        erasures=" ".join(erasures),
     )
 
 
-def _with_weights(registry: Registry, version: Version, parent: Champion, scratch: Location) -> Champion:
+def has_weights(home: Home, model: Champion) -> bool:
+    return any(file.name.endswith(".safetensors") for file in home.locate(model.export).children())
+
+
+def with_weights(registry: Registry, version: Version, parent: Champion, scratch: Location) -> Champion:
     """Make sure that a parent's export has its weights, by fetching them from MLflow if `gc` has freed them."""
-    if any(file.name.endswith(".safetensors") for file in registry.home.locate(parent.export).children()):
+    if has_weights(registry.home, parent):
         return parent
     with (scratch / "champion").writing() as folder:
         registry.export(version, folder)
     return parent.model_copy(update={"export": (scratch / "champion").uri})
 
 
-def _with_branch(home: Home, parent: Champion, record: ModelRecord) -> tuple[Champion, str | None]:
+def with_branch(home: Home, parent: Champion, record: ModelRecord) -> tuple[Champion, str | None]:
     """Go on from before a parent's decay if the config asks for that, or else say what is in the way."""
     train, checkpoint = home.config.train, record.trained.before_decay
     if train.decay != "wsd" or not home.config.retrain.from_before_decay:
@@ -153,7 +161,7 @@ def _with_branch(home: Home, parent: Champion, record: ModelRecord) -> tuple[Cha
     )
 
 
-def _changed_shape(parent: Champion, config: Config) -> str:
+def changed_shape(parent: Champion, config: Config) -> str:
     """Name the changed sections of the config that rule out continuing from a model, or return "" if none has."""
     return " and ".join(sorted(_changed_sections(parent, config) & {"model", "tokenizer"}))
 

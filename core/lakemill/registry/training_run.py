@@ -10,11 +10,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from lakemill import secrets
+from lakemill.progress import RUN_URL_HEADING
 from lakemill.registry.connection import Connection
 from lakemill.registry.registry import MODEL_ID_TAG
 from lakemill.storage.artifacts import Checkpoint, Curated, Tokenized
 from lakemill.storage.hashing import digest
 from lakemill.storage.home import Home
+from lakemill.storage.variants import Variant
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -37,21 +39,38 @@ class Provenance:
     parent_version: int | None
     curated: Curated
     tokenized: Tokenized
+    variant: Variant | None = None
+
+    def identifying_tag(self) -> tuple[str, str]:
+        """A variant has an MLflow run of its own, even if production trains the same model."""
+        if self.variant is None:
+            return MODEL_ID_TAG, self.model_id
+        experiment = self.variant.experiment
+        return "lakemill.variant_id", digest(
+            [self.variant.name, self.model_id, experiment and experiment.mlflow_run_id]
+        )
+
+    def tags(self) -> dict[str, str]:
+        tags = dict([self.identifying_tag()]) | {"lakemill.run_id": self.run_id, "mlflow.source.name": "lakemill"}
+        if self.variant:
+            tags["lakemill.variant"] = self.variant.name
+        if self.variant and self.variant.experiment:
+            tags["mlflow.parentRunId"] = self.variant.experiment.mlflow_run_id
+        return tags
 
 
 class TrainingRun:
     """A model's run in MLflow. Every write is idempotent: what MLflow already holds is not sent again."""
 
     def __init__(self, connection: Connection, provenance: Provenance) -> None:
-        model_id, run_id = provenance.model_id, provenance.run_id
         self._connection = connection
         self._steps_held: dict[str, set[int]] = {}
         self.experiment_id = connection.experiment_id()
-        query = f"tags.`{MODEL_ID_TAG}` = '{model_id}'"
-        tags = {MODEL_ID_TAG: model_id, "lakemill.run_id": run_id, "mlflow.source.name": "lakemill"}
+        query = "tags.`{}` = '{}'".format(*provenance.identifying_tag())
+        name = provenance.variant.name if provenance.variant else provenance.run_id[:200]
         run = connection.find_or_create(
             lambda client: next(iter(client.search_runs([self.experiment_id], query, max_results=1)), None),
-            lambda client: client.create_run(self.experiment_id, tags=tags, run_name=run_id[:200]),
+            lambda client: client.create_run(self.experiment_id, tags=provenance.tags(), run_name=name),
         )
         self.id, self.artifact_uri = run.info.run_id, run.info.artifact_uri
         self._log_params(provenance.parent_version, known=set(run.data.params))
@@ -184,6 +203,8 @@ class TrainingTracker:
             if self._run is None:
                 self._run = TrainingRun(connection, self._provenance)
                 self._run.set_status("RUNNING")
+                if url := connection.run_url(self._run.id):
+                    log.info("%s%s", RUN_URL_HEADING, url)
             self._run.log_metrics(metrics)
             self._run.log_checkpoints(checkpoints)
             if status:

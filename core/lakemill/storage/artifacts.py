@@ -63,7 +63,7 @@ class Curated(Artifact):
     """The documents that curation kept, as a snapshot of the `curated` table."""
 
     stage: ClassVar[str] = "curate"
-    internal: ClassVar[tuple[str, ...]] = ("held_out_files", "held_out_id")
+    internal: ClassVar[tuple[str, ...]] = ("held_out_files", "held_out_id", "held_out_snapshot_id")
 
     input: int
     kept: int
@@ -74,9 +74,10 @@ class Curated(Artifact):
     kafka_offsets: dict[str, dict[str, int]] = {}  # source, then partition: the next offset after those in the data
     held_out_id: str  # changes exactly when the held-out documents do
     held_out_files: list[str]  # Parquet with doc_id (hex), source and text; held-out rows only
+    held_out_snapshot_id: int | None = None  # of a variant: production's curation, to which those files belong
 
     def in_use(self) -> InUse:
-        return InUse.of(self.held_out_files, [self.snapshot_id, self.raw_snapshot_id])
+        return InUse.of(self.held_out_files, [self.snapshot_id, self.raw_snapshot_id, self.held_out_snapshot_id])
 
 
 class FittedTokenizer(Artifact):
@@ -229,7 +230,7 @@ class Prepared(Artifact):
 
     champion: Champion | None = None
     continues: bool = False  # the run trains onward from the champion
-    ancestor: Champion | None = None  # a clean one, which the run continues from in place of an erased champion
+    ancestor: Champion | None = None  # continued in place of the champion: a clean one, or a variant's own parent
     recovery: str | None = None  # in words, how the run leaves an erased champion behind
     no_branch: str | None = None  # in words, why the run cannot go on from before its parent's decay
 

@@ -134,6 +134,10 @@ class Home:
         return self.pipeline / "quality"
 
     @property
+    def variants(self) -> Location:
+        return self.pipeline / "variants"
+
+    @property
     def reports(self) -> Location:
         return self.pipeline / "reports"
 

@@ -30,7 +30,13 @@ Settle = Callable[[], None]
 
 
 class LeaseTaken(LakemillError):
-    pass
+    other = "another process"  # the work that is in the way
+
+    @classmethod
+    def by(cls, other: "Holder", purpose: str) -> Self:
+        error = cls(f"Cannot start {purpose} during {other.purpose}. Try again when it ends.")
+        error.other = other.purpose
+        return error
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ class Lease:
                 if self._claim(stored):
                     break
             elif not self._wait:
-                raise LeaseTaken(f"Cannot start {self._me.purpose} during {other.purpose}. Try again when it ends.")
+                raise LeaseTaken.by(other, self._me.purpose)
             elif not announced:
                 log.info("Waiting for %s (process %d on %s).", other.purpose, other.pid, other.machine.split()[0])
                 announced = True

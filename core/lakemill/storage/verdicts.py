@@ -1,4 +1,7 @@
-"""What scoring one model, and comparing two, gives."""
+"""What scoring one model, comparing two, and ranking several gives."""
+
+import json
+from typing import Any
 
 from lakemill.storage.artifacts import Record
 
@@ -46,3 +49,42 @@ class Judgement(Record):
     reason: str
     checks: list[Check] = []
     unchecked: list[str] = []  # each is a name, a colon and why
+
+
+class Ranked(Record):
+    """One combination of an experiment. Its scores are means over its seeds."""
+
+    name: str
+    set: dict[str, Any]
+    bits_per_byte: float
+    behind_best: tuple[float, float] | None  # the interval of its bits per byte less the best one's; None for that one
+    by_seed: list[float]
+    reference: float | None
+    tasks: dict[str, float]  # each task's main metric
+    export: str  # of the first seed
+
+    def cells(self) -> list[str]:
+        values = [value if isinstance(value, str) else json.dumps(value) for value in self.set.values()]
+        behind = "{:+.4f} to {:+.4f}".format(*self.behind_best) if self.behind_best else "best"
+        others = [f"{score:.4f}" for score in (self.reference, *self.tasks.values()) if score is not None]
+        return [self.name, *values, f"{self.bits_per_byte:.4f}", behind, *others]
+
+
+class Ranking(Record):
+    variants: list[Ranked]  # best first
+    documents: int
+    confidence: float  # of each bound of an interval
+
+    def headings(self) -> list[str]:
+        best = self.variants[0]
+        others = ["reference"] * (best.reference is not None) + list(best.tasks)
+        return ["variant", *best.set, "bits per byte", "behind the best", *others]
+
+    def conclusion(self) -> str:
+        best, *others = self.variants
+        if not others:
+            return f"{best.name} has nothing to be compared with."
+        close = [each.name for each in others if each.behind_best and each.behind_best[0] <= 0]
+        lead = f"its lead over {', '.join(close)} could be chance" if close else "its lead is beyond chance"
+        seeds = " With one seed, that covers only the choice of documents: add --seeds 3." * (len(best.by_seed) == 1)
+        return f"{best.name} is best, and {lead} at {self.confidence:.0%} confidence.{seeds}"

@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from lakemill.errors import UsageError
 from lakemill.storage.hashing import digest
 from lakemill.storage.home import Home
@@ -22,10 +25,10 @@ from lakemill_etl.curation.quality.teaching import QualityFilter
 from lakemill_etl.curation.rawfiles import RawFile, in_groups
 from lakemill_etl.curation.scanning import Route, Scanner
 from lakemill_etl.curation.settling import Settlement, Totals
-from lakemill_etl.curation.split.assignment import SplitBalance, fill_empty_splits
+from lakemill_etl.curation.split.assignment import SplitBalance, fill_empty_splits, reserved_among
 from lakemill_etl.ingestion.result import Landed
 from lakemill_etl.spark.jobs import Blocks, Buckets
-from lakemill_etl.tables.parts import PartFile
+from lakemill_etl.tables.parts import PartFile, read_part
 from lakemill_etl.tables.store import Tables
 
 RANGE_BYTES = 32 << 20  # one range is sorted in an executor's memory
@@ -44,22 +47,25 @@ class Inputs:
     earlier: list[PartFile]  # files of `curated` to reuse, as far as they are still right
     protected: Sequence[str]  # the reference text and the tasks
     afresh: bool  # ignore the cached columns
+    for_variant: bool = False  # delete and settle nothing that a later curation would find
+    scored_on: Sequence[str] = ()  # files of documents that must stay held out
 
 
 def curate(tables: Tables, materials: Materials, inputs: Inputs) -> tuple[Settlement, list[AppliedQuality]]:
     home, files = tables.home, _raw_files(tables.home, inputs)
     plan = _plan(tables, inputs, files)
     rows = {name: source.accepted for name, source in inputs.landed.items()}
-    quality = [QualityFilter(home, each, files, rows) for each in materials.quality if any(map(rows.get, each.sources))]
+    sections = (each for each in materials.quality if any(map(rows.get, each.sources)))
+    quality = [QualityFilter(home, each, files, rows, settles=not inputs.for_variant) for each in sections]
     examiners = materials.examiners(inputs.protected, quality)
     scanner = Scanner(examiners, _cuts_name(inputs, examiners, files))
-    cached = _tidied_cache(home, scanner, files, afresh=inputs.afresh)
+    cached = _tidied_cache(home, scanner, files, inputs)
     if counted := [file for file in files if examiners[file.source].settings.boilerplate]:
         _find_boilerplate(home, plan, scanner, counted, cached)
     if waiting := [each for each in quality if each.needs_threshold]:
         _find_thresholds(_sender(home, plan, scanner, files, cached), plan, waiting)
     buckets = _sorted_out(tables, plan, _sender(home, plan, scanner, files, cached), inputs.history)
-    result, wanted = _settled(tables, plan, buckets)
+    result, wanted = _settled(tables, plan, buckets, _doc_ids(home, inputs.scored_on))
     result.parts["curated"] += _written(plan, result, wanted)
     return result, [each.applied() for each in quality]
 
@@ -111,8 +117,8 @@ def _cuts_name(inputs: Inputs, examiners: Mapping[str, Examiner], files: list[Ra
     return "cuts-" + digest([counting.VERSION, counting.LINES_CACHE, sources])[:16]
 
 
-def _tidied_cache(home: Home, scanner: Scanner, files: list[RawFile], *, afresh: bool) -> dict[int, set[str]]:
-    """Delete the cache files that this curation has no use for. Returns the names of the others, by file number."""
+def _tidied_cache(home: Home, scanner: Scanner, files: list[RawFile], inputs: Inputs) -> dict[int, set[str]]:
+    """Delete the cache files that production has no use for. Returns the names of the others, by file number."""
     wanted = {
         source: {*each.cache_names(), *([counting.LINES_CACHE, scanner.cuts_name] if each.settings.boilerplate else ())}
         for source, each in scanner.examiners.items()
@@ -120,9 +126,9 @@ def _tidied_cache(home: Home, scanner: Scanner, files: list[RawFile], *, afresh:
     by_prefix, found = {file.cached.name: file for file in files}, defaultdict(set)
     for stored in (home.cache / "examined").children():
         prefix, _, name = stored.name.removesuffix(".parquet").partition("-")
-        if not afresh and (file := by_prefix.get(prefix)) and name in wanted[file.source]:
+        if not inputs.afresh and (file := by_prefix.get(prefix)) and name in wanted[file.source]:
             found[file.number].add(name)
-        else:
+        elif not inputs.for_variant:
             stored.delete()
     return found
 
@@ -211,7 +217,15 @@ def _written(plan: CurationPlan, result: Settlement, wanted: Blocks) -> list[Par
     return [part for some in parts for part in some]
 
 
-def _settled(tables: Tables, plan: CurationPlan, buckets: Buckets) -> tuple[Settlement, Blocks]:
+def _doc_ids(home: Home, files: Sequence[str]) -> pa.ChunkedArray:
+    batches = (rows["doc_id"].cast(pa.string()) for uri in files for rows in read_part(home.locate(uri), ["doc_id"]))
+    return pa.chunked_array([chunk for batch in batches for chunk in batch.chunks], pa.string())
+
+
+def _settled(
+    tables: Tables, plan: CurationPlan, buckets: Buckets, scored_on: pa.ChunkedArray
+) -> tuple[Settlement, Blocks]:
+    plan = replace(plan, chosen=reserved_among(scored_on, plan.settings.validation_fraction))
     results, wanted = buckets.reduce_and_scatter("Curating", partial(settling.settle, plan))
     result, final = _merged(results), False
     try:
@@ -222,12 +236,14 @@ def _settled(tables: Tables, plan: CurationPlan, buckets: Buckets) -> tuple[Sett
         if not kept:
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in result.findings.by_reason().most_common())
             raise UsageError(f"Curation kept no documents (dropped: {reasons}). Add documents to a source.")
-        if final := not (moves := fill_empty_splits(result.balances)):
+        moves = fill_empty_splits(result.balances)
+        moves = {doc_id: state for doc_id, state in moves.items() if pc.index(scored_on, doc_id).as_py() < 0}
+        if final := not moves:
             return result, wanted
     finally:
         for part in () if final else result.parts["dropped"] + result.parts["history"]:
             tables.discard(part)
-    again = partial(settling.settle, replace(plan, chosen=moves))
+    again = partial(settling.settle, replace(plan, chosen={**plan.chosen, **moves}))
     results, wanted = buckets.reduce_and_scatter("Holding documents out", again)
     return _merged(results), wanted
 

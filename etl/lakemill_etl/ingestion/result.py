@@ -57,12 +57,12 @@ class StreamIngested(Ingested):
     stage: ClassVar[str] = "ingest_stream"
 
 
-def conclude(home: Home, result: Ingested, *, changed: bool) -> Outcome:
+def conclude(home: Home, result: Ingested, *, changed: bool, for_variant: bool = False) -> Outcome:
     """Make the stage's outcome, and remember its rows so that only the first run to see them reports `new_data`."""
     content_id = digest({name: source.content_id for name, source in result.sources.items()})
     file = home.pipeline / "ingested" / f"{result.stage}.json"
     has_rows = any(source.accepted for source in result.sources.values())
-    if new := has_rows and read_hint(file, str) != content_id:
+    if new := has_rows and not for_variant and read_hint(file, str) != content_id:
         file.write_json(content_id)
 
     if not result.sources:
@@ -78,3 +78,10 @@ def conclude(home: Home, result: Ingested, *, changed: bool) -> Outcome:
     summary = f"{summary}. {' '.join(result.warnings)}" if result.warnings else summary
     result = result.model_copy(update={"new_data": new})
     return Outcome.of(result, content_id=content_id, idle=not changed, summary=summary)
+
+
+def behind_production(source: str) -> str:
+    return (
+        f'Source "{source}" has data that production has yet to ingest, and a variant does not. '
+        "To include it, first run: lakemill run --until ingest_stream"
+    )

@@ -49,6 +49,7 @@ def trace_document(home: Home, name: str) -> DocumentTrace:
         **first.model_dump() | {"fate": fate},
         models=readers.models,
         unchecked=readers.unchecked,
+        variants=versions.variant_readers(doc_ids),
         datasets=versions.datasets(doc_ids),
         others=others,
     )

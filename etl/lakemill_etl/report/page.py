@@ -24,8 +24,8 @@ _UNSEEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\
 
 
 def write_latest(home: Home) -> Location:
-    """Report on the newest run that got through curation."""
-    for run in Run.newest_first(home):
+    """Report on the newest production run that got through curation."""
+    for run in Run.of_production(home):
         outcomes = {name: record.outcome for name, record in run.records().items() if record.done}
         if CurationResult.stage in outcomes:
             file = home.reports / DATA_REPORT

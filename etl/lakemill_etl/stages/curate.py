@@ -21,6 +21,7 @@ from lakemill_etl.curation.redaction import text_version
 from lakemill_etl.curation.result import CurationResult
 from lakemill_etl.curation.settling import Settlement
 from lakemill_etl.curation.split.assignment import VALIDATION
+from lakemill_etl.curation.split.history import PROPERTY as HISTORY_PROPERTY
 from lakemill_etl.curation.split.history import SplitHistory, read_history, write_history
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.result import LakeIngested, Landed, StreamIngested
@@ -40,6 +41,7 @@ class CurateDocuments(CachedStage[CurationInputs]):
     version = 2
     needs_suites = True
     writes_tables = True
+    chooses_held_out = True
 
     def pin(self, home: Home) -> CurationInputs:
         return Materials.read(home).pinned()
@@ -60,6 +62,18 @@ class CurateDocuments(CachedStage[CurationInputs]):
             **({"chat": config.chat_sources} if config.chat_sources else {}),
             "rules": [1, text_version(config.curate.redact_pii)],
         }
+
+    def identity_apart(self, context: StageContext[CurationInputs]) -> Any:
+        """A variant's curation leaves no trace in the split's history, and so holds only until that moves on."""
+        curated = Tables(context.home).find("curated") if _landed(context) else None
+        held_out = context.production.read(CurationResult).held_out_id if context.production else None
+        return [curated.properties.get(HISTORY_PROPERTY) if curated else None, held_out]
+
+    def with_held_out_of(self, outcome: Outcome, production: Outcome) -> Outcome:
+        theirs = production.read(CurationResult)
+        held_out = theirs.model_dump(include={"held_out_id", "held_out_files"})
+        held_out["held_out_snapshot_id"] = theirs.snapshot_id
+        return outcome.holding(outcome.read(CurationResult).model_copy(update=held_out))
 
     def run(self, context: StageContext[CurationInputs]) -> Outcome:
         landed = _landed(context)
@@ -84,15 +98,19 @@ class CurateDocuments(CachedStage[CurationInputs]):
             )
         warnings = _warnings(context, done, quality)
 
-        history = SplitHistory(parts=done.parts["history"], releases=history.releases + bool(done.released))
-        properties = write_history(tables, history)
-        properties |= ledgers.generation_after(curated, max(source.generation for source in landed.values()))
+        staged, properties = context.variant is not None, {}
+        if staged:
+            for part in done.parts["history"]:
+                tables.discard(part)
+        else:
+            history = SplitHistory(parts=done.parts["history"], releases=history.releases + bool(done.released))
+            properties = write_history(tables, history)
+            properties |= ledgers.generation_after(curated, max(source.generation for source in landed.values()))
         with ledgers.writers_lease(tables):
-            dropped_id = _replace(tables, tables.load("dropped"), done.parts["dropped"], {}, {})
-            companions = {CURATED_WITH["raw"]: str(raw_snapshot_id), CURATED_WITH["dropped"]: str(dropped_id)}
-            snapshot_id = _replace(
-                tables, curated, done.parts["curated"], properties, companions | {_TEXT_VERSION: version}
-            )
+            dropped_id = _replace(tables, tables.load("dropped"), done.parts["dropped"], {}, {}, staged)
+            summary = {CURATED_WITH["raw"]: str(raw_snapshot_id), CURATED_WITH["dropped"]: str(dropped_id)}
+            summary[_TEXT_VERSION] = version
+            snapshot_id = _replace(tables, curated, done.parts["curated"], properties, summary, staged)
 
         groups = done.groups()
         held_out = sorted(
@@ -150,7 +168,7 @@ class CurateDocuments(CachedStage[CurationInputs]):
             log.info("The stored result has a fault that this release corrects, so curation runs again.")
             return False
         for table, snapshot_id in wanted:
-            if table.metadata.current_snapshot_id != snapshot_id:
+            if table.metadata.current_snapshot_id != snapshot_id and context.variant is None:
                 with tables.errors():
                     table.manage_snapshots().set_current_snapshot(snapshot_id).commit()
         return True
@@ -169,7 +187,16 @@ def _curated(
             "An evaluation file, a custom filter, a blocklist or an example changed after this run began. "
             "Start a new run."
         )
-    inputs = job.Inputs(_landed(context), raw, history.parts, earlier, list(context.suites().texts()), context.forced)
+    inputs = job.Inputs(
+        _landed(context),
+        raw,
+        history.parts,
+        earlier,
+        protected=list(context.suites().texts()),
+        afresh=context.forced and context.variant is None,
+        for_variant=context.variant is not None,
+        scored_on=context.production.read(CurationResult).held_out_files if context.production else [],
+    )
     return job.curate(tables, materials, inputs)
 
 
@@ -203,7 +230,9 @@ def _stored_sizes(tables: Tables) -> dict[str, int]:
 
 
 def _landed(context: StageContext[CurationInputs]) -> dict[str, Landed]:
-    return context.result(LakeIngested).sources | context.result(StreamIngested).sources
+    landed = context.result(LakeIngested).sources | context.result(StreamIngested).sources
+    wanted = {source.name for source in context.config.sources if not source.indexed}  # a variant may leave some out
+    return {name: source for name, source in landed.items() if name in wanted}
 
 
 def _raw_parts(tables: Tables, landed: dict[str, Landed]) -> tuple[int, dict[str, list[PartFile]]]:
@@ -237,11 +266,17 @@ def _raw_parts(tables: Tables, landed: dict[str, Landed]) -> tuple[int, dict[str
 
 
 def _replace(
-    tables: Tables, table: Table, parts: list[PartFile], properties: dict[str, str], summary: dict[str, str]
+    tables: Tables,
+    table: Table,
+    parts: list[PartFile],
+    properties: dict[str, str],
+    summary: dict[str, str],
+    staged: bool,
 ) -> int:
     before, after = set(tables.parts(table)), set(parts)
     try:
-        return tables.commit(table, [part for part in parts if part not in before], before - after, properties, summary)
+        added = [part for part in parts if part not in before]
+        return tables.commit(table, added, before - after, properties, summary, staged=staged)
     except CONFLICTS as error:
         raise LakemillError(
             f"Another writer changed {'.'.join(table.name())} during curation. Run it again."

@@ -66,6 +66,12 @@ class FitTokenizer(CachedStage[str | None]):
             return {"tokenizer.from": _inherited(context).content_id if context.parent else context.pinned}
         return {"tokenizer": recipe["tokenizer"]}
 
+    def identity_apart(self, context: StageContext[str | None]) -> str | None:
+        """Keep what a variant fits or inherits to itself: production would go on with it, whatever its data."""
+        if context.parent:
+            return _inherited(context).content_id
+        return context.content_id(CurationResult) if context.pinned is None else None
+
     def run(self, context: StageContext[str | None]) -> Outcome:
         settings = context.config.tokenizer
         files = _inherited(context) if context.parent else configured(context.config)

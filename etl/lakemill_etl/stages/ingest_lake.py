@@ -9,12 +9,13 @@ from lakemill.storage.home import Home
 from lakemill.storage.outcome import Outcome
 from lakemill.wording import some_files
 from lakemill_etl.ingestion import ledger as ledgers
+from lakemill_etl.ingestion.changes import find_changes
 from lakemill_etl.ingestion.lake import LakeUpdate
 from lakemill_etl.ingestion.listing import Listing, needed_extras
 from lakemill_etl.ingestion.omissions import Omissions
 from lakemill_etl.ingestion.ordering import ListingOrder
 from lakemill_etl.ingestion.outcome import Tally, report_rejects
-from lakemill_etl.ingestion.result import LakeIngested, conclude
+from lakemill_etl.ingestion.result import LakeIngested, behind_production, conclude
 from lakemill_etl.ingestion.sources import list_source
 from lakemill_etl.spark.java import find_java
 from lakemill_etl.tables.catalog import warn_if_machine_local
@@ -48,12 +49,14 @@ class IngestLake(Stage[Listings]):
         tables.add_new_columns()
         order, total = ListingOrder(context.home, context.started), Tally()
         listings = {source.name: order.newest(source, context.pinned[source.name]) for source in sources}
-        updates = [LakeUpdate(tables, source, listings[source.name]) for source in sources]
+        # A variant takes `raw` as it is, and reads only a source that has never been read.
+        as_they_are = [each for each in sources if context.variant and ledgers.pointer(tables.find("raw"), each.name)]
+        updates = [LakeUpdate(tables, source, listings[source.name]) for source in sources if source not in as_they_are]
         try:
             for update in updates:
                 update.read()
                 update.check()
-            order.note(listings)
+            order.note({update.source.name: listings[update.source.name] for update in updates})
             for update in updates:
                 context.confirm_lease()
                 update.commit()
@@ -69,6 +72,11 @@ class IngestLake(Stage[Listings]):
         stored = {name: ledgers.read_ledger(tables, raw, name) for name in listings}
         omitted = [Omissions.of(listings[name], ledger) for name, ledger in stored.items()]
         warnings = [text for each in updates for text in needed_extras(each.source, listings[each.source.name])]
+        warnings += [
+            behind_production(each.name)
+            for each in as_they_are
+            if find_changes(context.home, each, listings[each.name], stored[each.name]).pieces
+        ]
         result = LakeIngested(
             read=total.read,
             accepted=total.accepted,
@@ -87,7 +95,7 @@ class IngestLake(Stage[Listings]):
         )
         if result.skipped and changed:
             log.info("Skipped %s.", some_files(result.skipped_files, result.skipped))
-        return conclude(context.home, result, changed=changed)
+        return conclude(context.home, result, changed=changed, for_variant=context.variant is not None)
 
 
 def _sources(home: Home) -> list[Source]:

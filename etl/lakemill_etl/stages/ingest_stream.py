@@ -7,7 +7,7 @@ from lakemill.storage.home import Home
 from lakemill.storage.outcome import Outcome
 from lakemill_etl.ingestion import ledger as ledgers
 from lakemill_etl.ingestion.outcome import Tally, report_rejects
-from lakemill_etl.ingestion.result import Landed, StreamIngested, conclude
+from lakemill_etl.ingestion.result import Landed, StreamIngested, behind_production, conclude
 from lakemill_etl.readers.rows import ReadOptions
 from lakemill_etl.tables.store import Tables
 
@@ -36,6 +36,12 @@ class IngestStream(Stage[EndOffsets]):
 
             tables = Tables(context.home)
             tables.add_new_columns()
+            if context.variant and ledgers.pointer(tables.find("raw"), source.name):  # it takes `raw` as it is
+                landed[source.name] = _landed(tables, source)
+                offsets, ends = landed[source.name].offsets or {}, context.pinned[source.name]
+                if any(offsets.get(str(partition), 0) < end for partition, end in ends.items()):
+                    warnings.append(behind_production(source.name))
+                continue
             with Ingester(tables, source) as ingester, progress(f"Reading {source.name}") as report:
                 ingester.catch_up(context.pinned[source.name], report)
             report_rejects(source, ingester.tally)
@@ -51,7 +57,8 @@ class IngestStream(Stage[EndOffsets]):
             reasons=total.reasons,
             sources=landed,
         )
-        return conclude(context.home, result.model_copy(update={"warnings": warnings}), changed=changed)
+        result = result.model_copy(update={"warnings": warnings})
+        return conclude(context.home, result, changed=changed, for_variant=context.variant is not None)
 
 
 def _landed(tables: Tables, source: Source) -> Landed:

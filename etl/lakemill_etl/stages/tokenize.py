@@ -83,8 +83,9 @@ class Tokenize(CachedStage[None]):
         warnings += _refusals(context, groups, written)
         for warning in warnings:
             log.warning("%s", warning)
-        with suppress(FileNotFoundError):  # the cache may be deleted at any moment
-            memory.write_bytes(last.model_copy(update={"shards": written}).model_dump_json().encode())
+        if context.variant is None:
+            with suppress(FileNotFoundError):  # the cache may be deleted at any moment
+                memory.write_bytes(last.model_copy(update={"shards": written}).model_dump_json().encode())
 
         shards = [each.shard for each in written]
         reused = sum(not shard.prefix.startswith(context.attempt.uri) for shard in shards)

@@ -17,6 +17,7 @@ from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.partitioning import PartitionField, PartitionSpec
 from pyiceberg.schema import Schema
 from pyiceberg.table import Table
+from pyiceberg.table.refs import MAIN_BRANCH
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.typedef import Record
 
@@ -159,16 +160,21 @@ class Tables:
         remove: Iterable[PartFile] = (),
         properties: Mapping[str, str] | None = None,
         summary: Mapping[str, str] | None = None,
+        *,
+        staged: bool = False,
     ) -> int:
-        """Commit one atomic change. It raises one of CONFLICTS if the table has changed since it was loaded."""
+        """Commit one atomic change. It raises one of CONFLICTS if the table has changed since it was loaded.
+
+        A `staged` snapshot is on no branch: it can be read by its id, and the table's present rows stay as they are.
+        """
         gone = {part.uri for part in remove}
         with self.writers_lease(), self.errors(), table.transaction() as transaction:
-            if gone and _has_many_manifests(table):
+            if gone and not staged and _has_many_manifests(table):
                 # Only an append merges manifests and drops the spent ones, so a table that is only edited needs one.
                 writer = {key: value for key, value in (summary or {}).items() if key == "lakemill.writer"}
                 transaction.update_snapshot(writer).merge_append().commit()
             # Even an empty change makes a snapshot, since only that is checked for conflicts.
-            update = transaction.update_snapshot(dict(summary or {}))
+            update = transaction.update_snapshot(dict(summary or {}), branch=None if staged else MAIN_BRANCH)
             with update.overwrite() if gone else update.merge_append() as snapshot:
                 if gone:  # only turns off the skipping of manifests, which PyIceberg's threads get wrong at times
                     snapshot.delete_by_predicate(AlwaysTrue())

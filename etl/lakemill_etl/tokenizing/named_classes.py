@@ -28,8 +28,8 @@ def as_transformers_loads(tokenizer: Tokenizer, file: Path, settings: dict[str, 
     from transformers import AutoTokenizer
 
     with TemporaryDirectory(prefix="lakemill-") as scratch:
-        for each, name in [(file, MODEL), *((each, each.name) for each in companions)]:
-            shutil.copyfile(each, Path(scratch, name))
+        for source, name in [(file, MODEL), *((each, each.name) for each in companions)]:
+            shutil.copyfile(source, Path(scratch, name))
         try:
             loaded: Any = AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
             theirs = Tokenizer.from_str(loaded.backend_tokenizer.to_str())

@@ -1,10 +1,10 @@
 """A model that is to be scored: its name, what identifies its weights, and how to load it if a score is missing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from lakemill.registry.model_records import ModelRecord, read_model_record
+from lakemill.registry.model_records import ModelRecord, read_model_record, read_variant_record
 from lakemill.registry.registry import Registry, Version
 from lakemill.storage.hashing import digest
 from lakemill.storage.home import Home
@@ -52,6 +52,12 @@ def of_folder(home: Home, folder: ModelFolder, name: str, key: str | None = None
     return Contender(name, key or folder.content_id(), home.config.train.seq_len, load, erased=erased)
 
 
+def of_variant(home: Home, name: str, record: ModelRecord) -> Contender:
+    """A variant reads with the context that it was trained on, as a version does."""
+    folder = of_folder(home, ModelFolder(record.trained.export, home.config.s3), f"variant {name}", record.model_id)
+    return replace(folder, window=record.recipe["train"]["seq_len"], record=record)
+
+
 def of_base(home: Home, record: ModelRecord | None = None) -> Contender | None:
     """The model of `model.from`, if there is one. On the Hub, it is the revision that `record`'s training took."""
     if not home.config.model.from_:
@@ -62,10 +68,12 @@ def of_base(home: Home, record: ModelRecord | None = None) -> Contender | None:
 
 
 def of_ref(home: Home, ref: str) -> Contender:
-    """Find what a user names: an alias, a version, a folder, a Hugging Face id or `base`."""
+    """Find what a user names: an alias, a version, a variant, a folder, a Hugging Face id or `base`."""
     if ref == BASE and (base := of_base(home)):  # even beside a folder of that name
         return base
     found = resolve_ref(ref, home.config)
     if isinstance(found, ModelFolder):
-        return of_folder(home, found, ref)
+        record = read_variant_record(home, ref)
+        is_variant = record is not None and record.trained.export == found.place
+        return of_variant(home, ref, record) if record and is_variant else of_folder(home, found, ref)
     return of_version(*found)

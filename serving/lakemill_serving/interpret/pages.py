@@ -5,10 +5,9 @@ from functools import cache
 
 from jinja2 import Environment
 
-from lakemill_serving.templating import page_environment
+from lakemill_serving.templating import COLOURS, page_environment
 
 _BLUE, _RED = (33, 102, 172), (178, 24, 43)
-_CATEGORIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7b52ab", "#8c6d31", "#b5b800")
 _VISIBLE = str.maketrans({" ": "·", "\n": "↵", "\t": "⇥", "\r": "␍"})
 
 
@@ -35,7 +34,7 @@ def _peak(grid: Iterable[Iterable[float]], floor: float) -> float:
 
 
 def _category(index: int) -> str:
-    return _CATEGORIES[index] if index < len(_CATEGORIES) else "#9aa3ad"
+    return COLOURS[index] if index < len(COLOURS) else "#9aa3ad"
 
 
 def _visible(token: str) -> str:

@@ -3,6 +3,8 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -15,6 +17,8 @@ from lakemill_serving.loading import ConfigSource, load_model
 
 # A REF, or a loaded model with its tokenizer.
 ModelSource: TypeAlias = str | os.PathLike[str] | tuple[PreTrainedModel, PreTrainedTokenizerBase]
+
+_LONGEST_RUN = 32  # of tokens, none of which ends where a character does
 
 
 class Head(NamedTuple):
@@ -48,13 +52,20 @@ class Subject:
         return ids
 
     def pieces(self, ids: list[int]) -> list[str]:
-        """Each token as text; part of a character is shown as the tokenizer spells it."""
-        texts = [self.tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in ids]
-        spellings = self.tokenizer.convert_ids_to_tokens(ids)
-        return [
-            spelling.replace("▁", " ") if "\ufffd" in text or spelling.startswith("▁") else text
-            for text, spelling in zip(texts, spellings, strict=True)
-        ]
+        """Each token as text. A character that spans tokens is shown at the first, and as "…" at the others."""
+        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        pieces: list[str] = []
+        while (start := len(pieces)) < len(ids):
+            runs = (ids[start:stop] for stop in range(start + 1, min(start + _LONGEST_RUN, len(ids)) + 1))
+            run = next((run for run in runs if "\ufffd" not in decode(run)), ids[start : start + 1])
+            spelling, text = self.tokenizer.convert_ids_to_tokens(run[0]), decode(run)
+            if len(run) == 1:
+                pieces.append(spelling.replace("▁", " ") if spelling.startswith("▁") else text)
+                continue
+            # A character belongs to the token that holds its first byte. An unfinished one decodes as one mark.
+            begun = [min(len(re.sub("\ufffd+$", "?", decode(run[:count]))), len(text)) for count in range(len(run) + 1)]
+            pieces += [text[low:high] or "…" for low, high in pairwise(begun)]
+        return pieces
 
     def continuation(self, prompt: str, text: str) -> list[int]:
         """The tokens of `text` after `prompt`. Some tokenizers spell a word differently at the start of a text."""

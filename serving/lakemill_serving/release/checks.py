@@ -125,7 +125,7 @@ def _text_check(name: str, a: TextScores, b: TextScores, against: str, gate: Gat
         metric=BITS_PER_BYTE,
         a=a.bits_per_byte,
         b=b.bits_per_byte,
-        interval=_bootstrap_interval(a, b, gate.confidence),
+        interval=bootstrap_interval(a, b, gate.confidence),
         items=len(np.unique(b.document)),
         reason="",
     )
@@ -135,7 +135,7 @@ def _decided(check: Check, passed: bool, reason: str) -> Check:
     return check.model_copy(update={"passed": bool(passed), "reason": reason})
 
 
-def _bootstrap_interval(a: TextScores, b: TextScores, confidence: float) -> tuple[float, float]:
+def bootstrap_interval(a: TextScores, b: TextScores, confidence: float) -> tuple[float, float]:
     """Bound B's change in bits per byte, each side at this confidence. A resample scores both on the same units."""
     extra, size = b.bits - a.bits, b.bytes
     documents, owner = np.unique(b.document, return_inverse=True)

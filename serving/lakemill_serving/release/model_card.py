@@ -36,7 +36,7 @@ def _opening(name: str, record: ModelRecord) -> str:
         origin = f"onward from its parent, version {record.parent_version}"
         origin += f" at step {trained.parent_step:,}" if trained.parent_step else ""
     return (
-        f"**{evaluated.bits_per_byte:.4f} bits per byte** on {evaluated.documents:,} held-out documents. "
+        f"{evaluated.bits_per_byte:.4f} bits per byte on {evaluated.documents:,} held-out documents. "
         f"{trained.parameters:,} parameters, trained {origin}, for {trained.steps:,} steps and {trained.tokens:,} "
         f"tokens, to a loss of {trained.loss:.3f}. Pipeline `{name}`, lakemill {record.lakemill_version}."
         + "".join(f" {each}" for each in (trained.start, *trained.warnings) if each)

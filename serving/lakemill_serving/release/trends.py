@@ -17,6 +17,15 @@ from lakemill_serving.release.gate import Comparison
 _MOST_LABELS = 8
 
 
+def round_ticks(low: float, high: float) -> list[float]:
+    """Choose round values for an axis, from below `low` to above `high`."""
+    rough = max(high - low, abs(high) / 100, 1e-3) / 3
+    unit = 10 ** math.floor(math.log10(rough))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+    first = math.floor(low / step)
+    return [round(step * index, 6) for index in range(first, max(math.ceil(high / step), first + 1) + 1)]
+
+
 @dataclass(frozen=True)
 class Point:
     version: int
@@ -43,14 +52,8 @@ class Trend:
 
     @property
     def ticks(self) -> list[float]:
-        """Round values, from below the lowest score to above the highest."""
         values = [point.value for point in self.points] + ([] if self.base is None else [self.base])
-        low, high = min(values), max(values)
-        rough = max(high - low, abs(high) / 100, 1e-3) / 3
-        unit = 10 ** math.floor(math.log10(rough))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        first = math.floor(low / step)
-        return [round(step * index, 6) for index in range(first, max(math.ceil(high / step), first + 1) + 1)]
+        return round_ticks(min(values), max(values))
 
     @property
     def labelled(self) -> list[int]:

@@ -102,6 +102,7 @@ class ServedModels:
             self.by_name = {key: found for key in self.expected if (found := models.get(key))}
 
     def find(self, name: str) -> ServedModel | None:
-        """Look a model up by its name here, such as "champion", or by its label."""
+        """Look a model up by its name here, such as "champion", by its label or by its version."""
         models = self.by_name
-        return models.get(name) or next((served for served in models.values() if served.label == name), None)
+        named = (each for each in models.values() if name in (each.label, each.version and str(each.version)))
+        return models.get(name) or next(named, None)

@@ -24,6 +24,9 @@ class Promote(Stage[None]):
     needs_suites = True
 
     def run(self, context: StageContext[None]) -> Outcome:
+        if context.variant:
+            reason = "A variant does not come before the gate."
+            return Outcome(outputs={"promoted": False, "reason": reason}, idle=True, summary=reason)
         registry = Registry(context.home)
         while True:
             version = registry.resolve(str(context.result(Registered).version))
@@ -43,6 +46,7 @@ class Promote(Stage[None]):
                     current.promote(version.number, why, allow_erased=context.config.retrain.allow_erased_parent)
                 else:
                     registry.set_alias(CHALLENGER, version.number)
+                    registry.set_standing(version.number, "refused by the gate")
                     registry.annotate(version.number, {_BASIS_TAG: basis if verdict.is_final else ""})
                 return _outcome(verdict, current.champion, idle=False)
 

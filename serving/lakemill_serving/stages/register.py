@@ -8,10 +8,16 @@ from typing import Any
 from lakemill import secrets
 from lakemill.errors import LakemillError
 from lakemill.pipeline.stage import Stage, StageContext
-from lakemill.registry.model_records import ModelRecord, note_versions, whole_model_record, write_model_record
+from lakemill.registry.model_records import (
+    ModelRecord,
+    note_versions,
+    whole_model_record,
+    write_model_record,
+    write_variant_record,
+)
 from lakemill.registry.registry import ERASED_TAG, Registry, Version
 from lakemill.registry.training_run import Provenance, TrainingRun
-from lakemill.storage.artifacts import Curated, Evaluated, Registered, Tokenized, Trained, TrainingResult
+from lakemill.storage.artifacts import Curated, Evaluated, InUse, Registered, Tokenized, Trained, TrainingResult
 from lakemill.storage.home import DATA_REPORT
 from lakemill.storage.outcome import Outcome
 from lakemill_serving.release.model_card import model_card
@@ -24,8 +30,13 @@ class Register(Stage[None]):
     artifact = Registered
     needs_champion = True
 
+    def in_use(self, outcome: Outcome) -> InUse:
+        return InUse()  # a variant's outcome is no `Registered`
+
     def run(self, context: StageContext[None]) -> Outcome:
         registry, record = Registry(context.home), _record(context)
+        if context.variant:
+            return _keep_variant(registry, context, record, context.variant.name)
         known = registry.only_version(record.model_id)
         stored = whole_model_record(context.home, record.model_id)
         if known is None or stored is None:
@@ -42,16 +53,33 @@ class Register(Stage[None]):
             registry.clear_erased(version)
             summary += ", no longer marked erased: training without the erased documents gives this very model"
 
-        ui = registry.connection.ui_url
-        url = ui and f"{ui}/#/experiments/{registry.connection.experiment_id()}/runs/{version.mlflow_run_id}"
+        if version.mlflow_run_id:
+            _name_run(registry, version.mlflow_run_id, record.run_id, version.number)
         result = Registered(
             model=registry.name,
             version=version.number,
             tracking_uri=secrets.scrub(registry.connection.uri),
             mlflow_run_id=version.mlflow_run_id,
-            mlflow_url=url,
+            mlflow_url=registry.connection.run_url(version.mlflow_run_id),
         )
         return Outcome.of(result, reused=known is not None, summary=summary)
+
+
+def _keep_variant(registry: Registry, context: StageContext[None], record: ModelRecord, name: str) -> Outcome:
+    """Record a variant for lineage and in MLflow, without a version and without the text that it wrote."""
+    evaluated = record.evaluated.model_copy(update={"samples": []})
+    write_variant_record(context.home, name, record.model_copy(update={"evaluated": evaluated}))
+    run_id, reason = _complete_run(registry, context, record).id, f"{name} is a variant, and gets no version"
+    outputs = {"reason": reason, "mlflow_run_id": run_id, "mlflow_url": registry.connection.run_url(run_id)}
+    return Outcome(outputs=outputs, idle=True, summary=reason)
+
+
+def _name_run(registry: Registry, mlflow_run_id: str, run_id: str, version: int) -> None:
+    """Put the version in the run's name, which charts show as their legend. A name that a user gave stays."""
+    with registry.connection.client() as client:
+        run = client.get_run(mlflow_run_id)
+        if run.info.run_name == (first := run.data.tags.get("lakemill.run_id", run_id)[:200]):
+            client.update_run(mlflow_run_id, name=f"v{version} {first}")
 
 
 def _record(context: StageContext[None]) -> ModelRecord:
@@ -68,6 +96,7 @@ def _record(context: StageContext[None]) -> ModelRecord:
         tokenized=context.result(Tokenized),
         trained=context.result(Trained),
         evaluated=context.result(Evaluated),
+        config=secrets.hide(context.config.plain()),
     )
 
 
@@ -82,7 +111,8 @@ def _with_later_scores(stored: Evaluated, now: Evaluated) -> Evaluated:
 def _complete_run(registry: Registry, context: StageContext[None], record: ModelRecord) -> TrainingRun:
     """Send the model's MLflow run whatever training could not, and the evaluation."""
     trained = record.trained
-    provenance = Provenance(record.model_id, record.run_id, record.parent_version, record.curated, record.tokenized)
+    data = record.curated, record.tokenized
+    provenance = Provenance(record.model_id, record.run_id, record.parent_version, *data, context.variant)
     tracked = TrainingRun(registry.connection, provenance)
     with context.home.locate(trained.metrics).open() as lines:
         tracked.log_metrics((row.pop("step"), row) for row in map(json.loads, lines))

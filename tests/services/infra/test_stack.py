@@ -147,7 +147,7 @@ def test_a_large_config_many_files_and_a_long_job_leave_the_execution_small(acco
 
 def test_trigger_says_what_it_lacks_or_cannot_take(deployed):
     file, _ = deployed("triggered")
-    assert "takes no --set" in lakemill("trigger", "--aws", "-c", file, "--set=train.lr=1", status=2).stderr
+    assert "cannot set" in lakemill("trigger", "--aws", "-c", file, "--set=model.layers=1", status=2).stderr
     with pytest.raises(UsageError, match=r"no finished stack lakemill-other.*lakemill infra deploy"):
         executions.start(load_config(file, {"name": "other"}))
 

@@ -103,3 +103,11 @@ def test_an_execution_takes_a_lake_in_s3_to_the_version_that_a_local_run_makes(t
         said = [job.request for job in batch.jobs.values()], [each.output for each in nodes.containers], template
         assert TOKEN not in str([said, aws.history(remote["execution"])])
         assert not any(TOKEN.encode() in locate(file.uri, s3).read_bytes() for file in locate(bucket, s3).walk())
+
+        batch.replace = lambda job, command: command if job.name == "prepare" else ["true"]
+        options = ["--variant", "slow", "--set", "train.lr=3e-4", "-c", config]
+        run_id = lakemill_json("trigger", "--aws", "--wait", *options, timeout=900)["run_id"]
+        [spec] = (each for each in locate(bucket, s3).walk() if run_id in each.uri and each.uri.endswith("/run.json"))
+        pinned = locate(spec.uri, s3).read_json()
+        assert (pinned["variant"]["name"], pinned["config"]["train"]["lr"]) == ("slow", 0.0003)
+        assert pinned["variant"]["production"]["train"]["lr"] == 0.01

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +15,9 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from lakemill import load_config
+from lakemill.storage.home import Home
+from support.browser import chromium
 from support.curation import spam, write_texts
 from support.pipelines import mlflow_client, paragraphs, statuses, write_documents, write_pipeline
 from support.processes import LAKEMILL, free_port, kill_tree, lakemill, lakemill_json, wait_for
@@ -21,6 +25,7 @@ from support.processes import LAKEMILL, free_port, kill_tree, lakemill, lakemill
 DAGS = Path(__file__).parents[3] / "dags"
 DAG_TEST = "import lakemill_dags; print('state', lakemill_dags.small_retrain.test().state)"
 RETRAIN = {"schedule": "on_new_data", "ingest_schedule": "* * * * *", "min_new_documents": 1000}
+RETRAIN_RUNS = "/api/v2/dags/small_retrain/dagRuns"
 ONLY_INGEST = "/api/v2/dags/small_ingest"
 
 
@@ -133,6 +138,98 @@ def test_a_trigger_with_an_override_ends_in_a_version_that_mlflow_serves(up, con
     links = up.api.get(f"/api/v2/dags/small_retrain/dagRuns/{result['run_id']}/taskInstances/register/links").json()
     assert links["extra_links"]["MLflow run"].startswith(up.mlflow_url)
     assert links["extra_links"]["MLflow run"].endswith(version.run_id)
+
+
+def tasks_of(up, run_id):
+    found = up.api.get(f"{RETRAIN_RUNS}/{run_id}/taskInstances").raise_for_status().json()["task_instances"]
+    return {task["task_id"]: task for task in found}
+
+
+def ended(up, run_id):
+    def has_ended():
+        return up.api.get(f"{RETRAIN_RUNS}/{run_id}").json()["state"] in ("success", "failed")
+
+    wait_for(has_ended, f"the run {run_id}", 600, pause=1)
+    return tasks_of(up, run_id)
+
+
+def submit_form(up, page, typed):
+    """Type into the trigger form, and return the id of the run that it starts."""
+    page.goto(f"{up.airflow_url}/dags/small_retrain")
+    page.get_by_role("button", name="Trigger").first.click()
+    for key, (section, text) in typed.items():
+        field = page.locator(f"[name='element_{key}']")
+        page.get_by_role("button", name=section, exact=True).wait_for()
+        if not field.is_visible():
+            page.get_by_role("button", name=section, exact=True).click()
+        field.press_sequentially(text)
+        field.blur()
+    with page.expect_response(lambda reply: reply.request.method == "POST" and "dagRuns" in reply.url) as answer:
+        page.get_by_role("dialog").get_by_role("button", name="Trigger").last.click()
+    assert answer.value.ok, answer.value.text()
+    return answer.value.json()["dag_run_id"]
+
+
+def test_the_form_keeps_a_rate_as_it_was_typed_and_names_a_wrong_one(up, config):
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto(up.airflow_url)
+        page.locator("input[name=username]").fill(up.username)
+        page.locator("input[name=password]").fill(up.password)
+        page.keyboard.press("Enter")
+        page.wait_for_url(lambda url: "login" not in url)
+        wrong = ended(up, submit_form(up, page, {"train.lr": ("Training", "0")}))["prepare"]
+        run_id = submit_form(up, page, {"variant": ("This run", "typed"), "train.lr": ("Training", "3e-4")})
+    assert wrong["state"] == "failed" and "train.lr" in wrong["rendered_map_index"]
+    assert {task["state"] for task in ended(up, run_id).values()} == {"success"}
+    result, client = lakemill_json("status", run_id, "-c", config), MlflowClient(up.mlflow_url, up.mlflow_url)
+    tracked = result["stages"]["register"]["outputs"]["mlflow_run_id"]
+    assert (result["variant"], client.get_run(tracked).data.params["train.lr"]) == ("typed", "0.0003")
+    assert len(client.search_model_versions()) == 2
+    links = up.api.get(f"{RETRAIN_RUNS}/{run_id}/taskInstances/train/links").json()
+    assert tracked in links["extra_links"]["MLflow run"]
+
+
+def test_a_task_that_is_cleared_after_an_edit_says_to_clear_from_prepare(up, config):
+    def clear(*tasks):
+        body = {"dag_run_id": run_id, "task_ids": tasks, "dry_run": False, "only_failed": False}
+        up.api.post("/api/v2/dags/small_retrain/clearTaskInstances", json=body).raise_for_status()
+
+    def log_of(task):
+        task = ended(up, run_id)[task]
+        path = f"{RETRAIN_RUNS}/{run_id}/taskInstances/{task['task_id']}/logs/{task['try_number']}"
+        return " ".join(line["event"] for line in up.api.get(path).json()["content"])
+
+    right = config.read_text()
+    config.write_text(right.replace("id_field: id", "id_field: id\n  text_field: body"))
+    run_id = lakemill_json("trigger", "-c", config, "--set", "train.steps=1")["run_id"]
+    assert "text_field" in (first := log_of("ingest_lake")) and "clear the run" not in first
+    config.write_text(right)
+    clear("ingest_lake")
+    assert "clear the run from `prepare`" in log_of("ingest_lake")
+
+    clear(*tasks_of(up, run_id))
+    tasks = ended(up, run_id)
+    assert tasks["register"]["state"] == "success"
+    assert tasks["promote"]["state"] == "skipped" and tasks["promote"]["rendered_map_index"].startswith("Refused.")
+
+
+def test_a_new_schedules_first_tick_waits_for_a_manual_run(up, config):
+    def reparsed(after):
+        dag = up.api.get("/api/v2/dags/small_retrain").json()
+        up.api.put(f"/api/v2/parseDagFile/{dag['file_token']}")
+        return datetime.fromisoformat(dag["last_parsed_time"]) > after and dag["timetable_summary"] == cron
+
+    # The run stays at `prepare` for as long as this holds its lease.
+    with Home.open(load_config(config)).lease("prepare", "a test"):
+        manual = lakemill_json("trigger", "-c", config)["run_id"]
+        tick = (datetime.now(UTC) + timedelta(seconds=80)).replace(second=0, microsecond=0)
+        config.write_text(config.read_text().replace("on_new_data", repr(cron := f"{tick.minute} * * * *")))
+        wait_for(lambda: reparsed(tick + timedelta(seconds=2)), "a parse after the tick", 200, pause=2)
+        assert dag_runs(up, "small_retrain", "scheduled") == []
+    up.api.patch(f"{RETRAIN_RUNS}/{manual}", json={"state": "failed"}).raise_for_status()
+    [run] = wait_for(lambda: dag_runs(up, "small_retrain", "scheduled"), "the first tick", 100, pause=1)
+    assert datetime.fromisoformat(run["run_after"]) == tick
 
 
 def test_sigterm_leaves_no_process_behind(up):

@@ -9,6 +9,7 @@ from scipy.stats import binomtest, bootstrap, ttest_rel
 from lakemill.config.evaluation import Gate
 from lakemill_serving.evaluation.scores import TaskScores, TextScores
 from lakemill_serving.release import checks
+from lakemill_serving.release.ranking import gap
 
 FIRST_HALF = np.arange(100) < 50
 DIFFICULTY = np.random.default_rng(0).uniform(1, 4, 100)  # documents differ far more than the models do
@@ -117,3 +118,16 @@ def test_a_tasks_interval_holds_the_true_change(gain, loss):
     draws = np.random.default_rng(0).choice([1, -1, 0], (400, 60), p=[gain, loss, 1 - gain - loss])
     low, high = np.array([checks.paired_interval(changes, 0.05) for changes in draws]).T
     assert np.mean(low > gain - loss) <= 0.05 >= np.mean(high < gain - loss)
+
+
+def test_a_rankings_interval_holds_the_true_gap_when_seeds_and_documents_both_vary():
+    random, documents, held = np.random.default_rng(0), np.arange(30), 0
+
+    def seeds(level):
+        of_documents, ones = random.normal(0, 0.2, 30), np.ones(30)
+        return [TextScores(level + of_documents + random.normal(0, 0.1), ones, ones, documents) for _ in range(3)]
+
+    for _ in range(60):
+        low, high = gap(seeds(3.0), seeds(3.1), 0.95)
+        held += low < 0.1 < high
+    assert 50 <= held < 60  # each bound is at 95%

@@ -48,8 +48,8 @@ def tasks(machine, before=frozenset()):
                 ends |= yield from tasks(branch, before)
             before = ends
         else:
-            assert state["Type"] in ("Pass", "Succeed")  # no loop, so the history has a bound
-        name = state.get("Next")
+            assert state["Type"] in ("Choice", "Pass", "Succeed")  # no loop, so the history has a bound
+        name = state.get("Next", state.get("Default"))
     return before
 
 

@@ -82,3 +82,15 @@ def test_patterns_that_a_prompt_lacks_are_named_and_not_scored(pair):
 def test_bad_patterns_are_refused_with_their_cause(arguments, message):
     with pytest.raises(UsageError, match=message):
         interpret.heads(tiny_model("gpt2"), **arguments)
+
+
+def test_the_page_shows_every_heads_score_however_small(pair):
+    result = interpret.heads(pair)
+    cells = re.findall(r'<td[^>]* title="layer[^>]*>([^<]*)</td>', result.to_html())
+    assert len(cells) == len(result.patterns) * LAYERS * HEADS and all(cell.endswith("%") for cell in cells)
+
+
+@pytest.mark.parametrize("text", ["“naïve” 日本", "a 🙂🙂 é"])
+def test_characters_that_span_tokens_are_shown_as_they_were_written(pair, text):
+    tokens = interpret.attention(pair, text).tokens
+    assert len(tokens) == len(pair[1].encode(text)) and "".join(tokens).replace("…", "") == text

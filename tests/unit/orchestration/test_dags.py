@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import threading
+import time
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
@@ -15,7 +16,9 @@ os.environ["AIRFLOW_HOME"] = (AIRFLOW_HOME := tempfile.TemporaryDirectory()).nam
 
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException, ParamValidationError
 
+from lakemill.errors import UsageError
 from lakemill.orchestration.airflow import build_dags
+from lakemill.orchestration.trigger_form import filled_in
 from lakemill.pipeline.graph import STAGES
 
 CONFIG = "name: p\nsources: [{name: docs, path: lake}]\n"
@@ -60,6 +63,7 @@ def test_broken_configs_hide_no_other_pipeline(dags, tmp_path):
     assert {"p_ingest", "p_retrain"} < built.keys()
     assert "cron expression" in problems[0]
     assert 'already named "p"' in problems[1]
+    assert any("retrain.schedule" in dag.dag_display_name for dag in built.values())
 
 
 @pytest.mark.parametrize(
@@ -79,7 +83,41 @@ def test_a_large_config_and_large_outputs_do_not_travel_between_tasks(dags):
 def test_the_trigger_form_becomes_overrides_of_prepare(dags):
     task = dags()["p_retrain"].get_task("prepare")
     result = execute(task, **{"train.lr": 1e-05, "retrain.mode": "continue", "train.steps": None, "force": "train"})
-    assert json.loads(result["argv"])[-3:] == ["--set=train.lr=1e-05", '--set=retrain.mode="continue"', "--force=train"]
+    form = json.loads(json.loads(result["argv"])[-1].removeprefix("--form="))
+    assert form == {"train.lr": 1e-05, "retrain.mode": "continue", "force": "train"}
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "value"),
+    [
+        ("train.lr", "3.0e-3", 0.003),
+        ("train.lr", " 3e-4 ", 0.0003),
+        ("train.steps", "2e3", 2000),
+        ("sources.0.weight", ".5", 0.5),
+        ("parent", 3, "3"),
+    ],
+)
+def test_a_field_keeps_the_value_that_was_typed(key, typed, value):
+    assert filled_in({key: typed, "train.seed": ""}) == {key: value}
+
+
+@pytest.mark.parametrize(
+    ("key", "typed"),
+    [("train.lr", "0,003"), ("train.lr", "1e999"), ("train.lr", True), ("variant", "../x"), ("parent", "s3://b/m")],
+)
+def test_a_field_that_is_no_number_or_name_is_refused_by_name(key, typed):
+    with pytest.raises(UsageError, match=key):
+        filled_in({key: typed})
+
+
+def test_a_first_tick_is_run_late_only_if_it_fell_after_the_schedule_was_first_seen(dags, monkeypatch):
+    def runs_the_last_tick():
+        return dags("retrain: {schedule: '7 * * * *'}")["p_retrain"].timetable.run_immediately is True
+
+    assert not runs_the_last_tick()
+    later = time.time() + 3600
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert runs_the_last_tick()
 
 
 @pytest.mark.parametrize("conf", [{"train.steps": 0}, {"train.lr": "$(touch x)"}, {"retrain.mode": "{{ ds }}"}])

@@ -4,6 +4,7 @@ import pytest
 from mlflow import MlflowClient
 
 from lakemill import LakemillError, UsageError
+from lakemill.cli.models import _standing
 from lakemill.config import Config
 from lakemill.registry.history import ChampionHistory
 from lakemill.registry.registry import Registry
@@ -91,3 +92,24 @@ def test_a_move_that_stalled_cannot_write_over_a_later_one(registry):
         with pytest.raises(LakemillError, match="changed the champion meanwhile"):
             stalled.promote(3, "late")
     assert (champion(registry), [event.version for event in ChampionHistory(registry).events]) == (2, [1, 2])
+
+
+def test_the_list_the_tags_and_the_card_say_how_a_version_stands_now(registry):
+    for version, verdict in ((1, "promoted"), (2, "promoted"), (3, "refused")):
+        registry.annotate(version, {"gate.verdict": verdict}, "The card.")
+
+    def shown(version):
+        client = MlflowClient(registry.connection.uri, registry.connection.uri)
+        standing, card = client.get_model_version(registry.name, str(version)).description.split("\n\n")
+        assert card == "The card."
+        found = registry.resolve(str(version))
+        listed = _standing(found, ChampionHistory(registry).events)
+        return listed, standing.rpartition(" ")[0], "rolled_back" in found.tags
+
+    move(registry, 1, 2, "back")
+    assert shown(2) == ("promoted, then rolled back", "Now: rolled back on", True)
+    move(registry, 2)
+    assert shown(2) == ("promoted", "Now: champion since", False)
+    move(registry, 3)
+    assert shown(3) == ("refused, then promoted by hand", "Now: champion since", False)
+    assert shown(2) == ("promoted", "Now: champion until", False)

@@ -8,11 +8,14 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import openai
 import pytest
 from safetensors.torch import load, save_file
+from typer.testing import CliRunner
 
+from lakemill.cli.main import app
 from lakemill.registry.history import ChampionHistory
 from lakemill.registry.registry import WEIGHTS
 from support.processes import wait_for
@@ -165,3 +168,24 @@ def test_a_version_that_is_marked_erased_while_it_is_served_is_shown_so(client, 
     with serving("1", registry.home.config) as fixed:
         assert fixed.http.get("/v1/models").json()["data"][0]["erased"] is True
     assert caplog.text.count("Version 1 is marked erased") == 2  # once for each server
+
+
+def test_a_served_version_answers_to_its_number(client, texts):
+    request = {"prompt": "the mill", "max_tokens": 16, "temperature": 0}
+    assert client.openai.completions.create(model="1", **request).choices[0].text == texts[1]
+    with pytest.raises(openai.NotFoundError):
+        client.openai.completions.create(model="2", **request)
+
+
+@pytest.mark.parametrize("section", ["mlflow: {tracking_uri: '${UNSET}'}", "serve: {api_key: '${UNSET}'}"])
+def test_a_folder_is_served_beside_a_config_that_does_not_load_unless_that_configures_the_server(
+    section, tmp_path, monkeypatch
+):
+    (tmp_path / "lakemill.yaml").write_text(f"name: p\nsources: [{{name: s, path: x}}]\n{section}")
+    monkeypatch.chdir(tmp_path)
+    with mock.patch("lakemill_serving.server.running.serve") as started:
+        result = CliRunner().invoke(app, ["serve", "--model", "./folder"])
+    if section.startswith("serve"):
+        assert "UNSET" in str(result.exception) and not started.called
+    else:
+        started.assert_called_once_with("./folder", None, "127.0.0.1", 8000)

@@ -13,6 +13,7 @@ from lakemill.storage import Location
 from lakemill.storage.artifacts import Record, Trained
 from lakemill.storage.home import Home
 from lakemill.storage.records import read_hint
+from lakemill.storage.variants import is_variants_work
 from lakemill_training.checkpoint.manifest import DIVERGED
 from lakemill_training.checkpoint.store import CheckpointStore, DamagedCheckpoint
 
@@ -69,8 +70,9 @@ class EarlierRun:
 
     @classmethod
     def newest_first(cls, home: Home, *, besides: Location) -> list["EarlierRun"]:
-        works = (work for entry in StoredResults(home, Trained.stage).entries() for work in entry.children())
-        others = (work for work in works if work.name.startswith("work") and work.uri != besides.uri)
+        """List production's runs. A variant's checkpoints must not shape another model."""
+        works = StoredResults(home, Trained.stage).work_folders()
+        others = (work for work in works if work.uri != besides.uri and not is_variants_work(work))
         found = [cls(work, course) for work in others if (course := Course.read(work))]
         return sorted(found, key=lambda run: run.course.started, reverse=True)
 

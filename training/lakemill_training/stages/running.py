@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from lakemill.config import Config
 from lakemill.errors import Interrupted, LakemillError, UsageError
 from lakemill.pipeline.stage import StageContext
-from lakemill.progress import Report, progress
+from lakemill.progress import TRAINING, Report, progress
 from lakemill.registry.training_run import Provenance, TrainingTracker
 from lakemill.storage.artifacts import Checkpoint, Curated, Tokenized
 from lakemill.storage.outcome import Outcome
@@ -174,8 +174,9 @@ class _Relay:
 
 def _train(context: StageContext[Pinned], job: Job, store: CheckpointStore, launcher: Launcher) -> None:
     parent = context.parent.version if context.parent else None
-    provenance = Provenance(context.work_id, context.run_id, parent, context.result(Curated), context.result(Tokenized))
-    with TrainingTracker(context.home, provenance) as tracker, progress("Training", job.train.steps) as report:
+    data = context.result(Curated), context.result(Tokenized)
+    provenance = Provenance(context.work_id, context.run_id, parent, *data, context.variant)
+    with TrainingTracker(context.home, provenance) as tracker, progress(TRAINING, job.train.steps) as report:
         if job.resume:
             # A killed attempt may have saved steps that it had not yet logged.
             for line in store.open(job.resume).metrics().splitlines():

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lakemill.pipeline.cache import MANIFEST, read_manifest
 from lakemill.pipeline.results import StoredResults
-from lakemill.pipeline.stage import CachedStage, StageContext
+from lakemill.pipeline.stage import CachedStage, Erasing, StageContext
 from lakemill.registry import retraining
+from lakemill.registry.model_records import read_model_record
 from lakemill.storage import Location
 from lakemill.storage.artifacts import FittedTokenizer, Tokenized, Trained, TrainingResult
 from lakemill.storage.hashing import digest
 from lakemill.storage.home import Home
 from lakemill.storage.outcome import Outcome
 from lakemill.storage.problems import Problem, Survey
+from lakemill.storage.variants import VARIANT_MARK, is_variants_work
 from lakemill_training.stages.pinned import Pinned
 
 
@@ -20,6 +23,7 @@ class TrainModel(CachedStage[Pinned]):
     version = 1
     needs_champion = True
     gc_kind = "training"
+    resumes = True
 
     def pin(self, home: Home) -> Pinned:
         from lakemill_training.stages import preflight
@@ -66,9 +70,23 @@ class TrainModel(CachedStage[Pinned]):
         )
 
     def run(self, context: StageContext[Pinned]) -> Outcome:
-        from lakemill_training.stages import running
+        from lakemill_training.stages import repeating, running
 
+        if context.variant and (record := read_model_record(context.home, context.variant.reproduces)):
+            context = repeating.as_recorded(context, record)
         return running.run(context, self.identity(context))
+
+    def erase(self, stored: StoredResults, erasing: Erasing) -> None:
+        """Delete what variants trained, unless it is known to be clean. A version's weights stay, and are marked."""
+        for work in filter(is_variants_work, stored.work_folders()):
+            entry = work.at(work.uri.rpartition("/")[0])
+            if entry.name + work.name.removeprefix("work") in erasing.clean_models:
+                continue
+            if (manifest := read_manifest(entry / MANIFEST)) and manifest.work == work.uri:
+                (entry / MANIFEST).delete()
+            # The mark goes last, so that an erasure that is cut short finds the rest.
+            for part in (*(part for part in work.children() if part.name != VARIANT_MARK), work):
+                part.delete()
 
     def problems(self, stored: StoredResults, survey: Survey) -> Iterator[Problem]:
         from lakemill_training.stages import checking

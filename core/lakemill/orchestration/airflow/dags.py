@@ -5,9 +5,9 @@ import os
 import re
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,13 @@ from lakemill import extras
 from lakemill.config import Config
 from lakemill.config.operations import ON_NEW_DATA
 from lakemill.errors import LakemillError, UsageError
-from lakemill.orchestration.airflow.trigger_form import FIELDS, FORCE
 from lakemill.pipeline.config_file import load_config
 from lakemill.pipeline.graph import STAGES, stages_until
 from lakemill.storage.hashing import digest
 
 extras.require("airflow")
 
-from airflow.sdk import DAG, Asset, CronTriggerTimetable, Param  # noqa: E402
+from airflow.sdk import DAG, Asset  # noqa: E402
 
 from lakemill.orchestration.airflow.operators import (  # noqa: E402
     AnnounceOperator,
@@ -31,6 +30,8 @@ from lakemill.orchestration.airflow.operators import (  # noqa: E402
     StageOperator,
     failure_callback,
 )
+from lakemill.orchestration.airflow.params import form_params  # noqa: E402
+from lakemill.orchestration.airflow.timetables import cron_timetable  # noqa: E402
 
 __all__ = ["build_dags"]
 
@@ -72,7 +73,8 @@ def _ingest_dag(config: Config, program: str, arguments: list[str]) -> DAG:
         f"{config.name}_ingest",
         description="Reads new files and Kafka records into the catalog.",
         doc_md=f"Reads what is new in the sources of `{config.name}`, and updates its asset when rows were added.",
-        schedule=_cron(config.retrain.ingest_schedule),
+        schedule=cron_timetable(f"{config.name}_ingest", config.retrain.ingest_schedule),
+        max_active_runs=1,
         **_common(config),
     ) as dag:
         tasks = _add_stages(config, program, arguments, until=_INGESTING[-1])
@@ -91,8 +93,9 @@ def _retrain_dag(config: Config, program: str, arguments: list[str]) -> DAG:
             "nothing new ends as up to date. A field of the trigger form that is left empty keeps the config's value. "
             "`lakemill status RUN_ID` shows each stage's result."
         ),
-        schedule=[_asset(config)] if schedule == ON_NEW_DATA else _cron(schedule),
-        params={key: _param(config, key, schema) for key, schema in FIELDS.items()},
+        schedule=[_asset(config)] if schedule == ON_NEW_DATA else cron_timetable(f"{config.name}_retrain", schedule),
+        max_active_runs=config.airflow.max_active_runs,
+        params=form_params(config),
         **_common(config),
     ) as dag:
         _add_stages(config, program, arguments, until=None)
@@ -124,6 +127,7 @@ def _broken_dag(file: Path, problem: str) -> DAG:
     quoted = "".join(f"    {line}\n" for line in problem.splitlines())
     with DAG(
         f"broken_{name}_{digest(str(file))[:6]}",
+        dag_display_name=textwrap.shorten(f"broken_{name}: {problem.removeprefix(f'{file}:')}", 200),
         description=problem[:1000],
         doc_md=f"This config does not load, so its pipeline has no DAGs:\n\n{quoted}",
         schedule=None,
@@ -137,7 +141,6 @@ def _common(config: Config) -> dict[str, Any]:
     webhook = config.airflow.failure_webhook
     return {
         "catchup": False,
-        "max_active_runs": 1,
         "tags": {"lakemill", config.name},
         "default_args": {
             "owner": "lakemill",
@@ -146,23 +149,8 @@ def _common(config: Config) -> dict[str, Any]:
     }
 
 
-def _cron(expression: str | None) -> CronTriggerTimetable | None:
-    # Without a zero span, a new DAG would at once make up for a tick that passed before it existed.
-    return CronTriggerTimetable(expression, timezone="UTC", run_immediately=timedelta(0)) if expression else None
-
-
 def _asset(config: Config) -> Asset:
     return Asset(name=f"{config.name}_raw", uri=f"lakemill://{config.name}/raw")
-
-
-def _param(config: Config, key: str, schema: dict[str, Any]) -> Param:
-    optional: dict[str, Any] = {"type": ["null", schema["type"]]}
-    if "enum" in schema:
-        optional |= {"enum": [None, *schema["enum"]], "values_display": {"null": "(unset)"}}
-    about = (
-        "A stage to run again." if key == FORCE else f"{key}; the config has {reduce(getattr, key.split('.'), config)}."
-    )
-    return Param(None, description=about, **(schema | optional))
 
 
 def _config_files(configs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> list[Path]:

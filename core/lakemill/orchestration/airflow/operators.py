@@ -5,7 +5,9 @@ import logging
 import os
 import subprocess
 import tempfile
+import textwrap
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -13,12 +15,16 @@ from airflow.sdk import BaseOperator, BaseOperatorLink, Context
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
 
 from lakemill.errors import UsageError
-from lakemill.orchestration.airflow.trigger_form import prepare_arguments
 from lakemill.orchestration.placement import SECONDS_TO_SAVE
+from lakemill.orchestration.trigger_form import filled_in
 from lakemill.pipeline.graph import stage_named
+from lakemill.progress import RUN_URL_HEADING, TRAINING
 from lakemill.registry.history import ACTOR_VARIABLE
 
 log = logging.getLogger(__name__)
+
+_COLUMNS = 90  # the log's viewer does not wrap
+_LONGEST_LABEL = 240  # Airflow's column holds 250 characters
 
 
 class StageOperator(BaseOperator):
@@ -27,7 +33,9 @@ class StageOperator(BaseOperator):
     custom_operator_name = "lakemill stage"
 
     def __init__(self, *, program: str, arguments: list[str], until: str | None, **options: Any) -> None:
-        super().__init__(**options)
+        # The label is what the run's page shows in the task's row.
+        super().__init__(map_index_template="{{ task.label_on_page }}", **options)
+        self.label_on_page = ""
         self.program, self.arguments, self.until = program, arguments, until
         self.outputs: dict[str, Any] = {}
         self._process: subprocess.Popen[str] | None = None
@@ -38,7 +46,7 @@ class StageOperator(BaseOperator):
         command = [self.program, "stage", self.task_id, f"--run-id={run_id}", "--json", *self.arguments]
         if stage_named(self.task_id).begins_run:
             command += [f"--until={self.until}"] if self.until else []
-            command += prepare_arguments(params)
+            command += [f"--form={json.dumps(form)}"] if (form := filled_in(params)) else []
         return command
 
     def execute(self, context: Context) -> dict[str, Any]:
@@ -46,16 +54,35 @@ class StageOperator(BaseOperator):
         try:
             command = self.command(context["run_id"], {**context["params"], **(dag_run.conf or {})})
         except UsageError as error:
-            raise AirflowFailException(str(error)) from None
+            raise AirflowFailException(self._shown(str(error))) from None
         user = getattr(dag_run, "triggering_user_name", None)
-        status, result = self._call(command, actor=f"Airflow ({user})" if user else "Airflow")
+        status, result = self._call(command, context, actor=f"Airflow ({user})" if user else "Airflow")
         if status != 0:
-            message = result.get("error") or f"lakemill ended with status {status}; see the log above."
+            message = self._shown(result.get("error") or f"lakemill ended with status {status}; see the log above.")
             raise (AirflowFailException if status == UsageError.exit_status else AirflowException)(message)
-        self.outputs = result["outputs"]
+        self.outputs |= result["outputs"]
+        summary = self._shown(result.get("summary") or result["status"])
         # For people to read in the UI; results travel through storage.
         small = {key: value for key, value in self.outputs.items() if not isinstance(value, dict | list)}
+        if result["status"] == "ran" and self.outputs.get("promoted") is False:
+            context["ti"].xcom_push("return_value", {"status": "ran"} | small)
+            raise AirflowSkipException(summary)  # a refusal is no failure, and must not look like a promotion
         return {"status": result["status"]} | small
+
+    def _shown(self, message: str) -> str:
+        """Label the task with a message, and return it broken into lines."""
+        self.label_on_page = textwrap.shorten(message, _LONGEST_LABEL, placeholder=" ... (see the log)")
+        return "\n".join(_wrapped(message))
+
+    def _relay(self, line: str, context: Context) -> None:
+        for part in _wrapped(line):
+            self.log.info("%s", part)
+        if line.startswith(RUN_URL_HEADING):
+            self.outputs["mlflow_url"] = line.removeprefix(RUN_URL_HEADING)
+            context["ti"].xcom_push(MlflowRunLink().xcom_key, self.outputs["mlflow_url"])
+        elif line.startswith(f"{TRAINING}: "):
+            context["ti"].xcom_push("progress", line)
+            _relabel(line)
 
     def on_kill(self) -> None:
         if self._process is not None and self._process.poll() is None:
@@ -65,7 +92,7 @@ class StageOperator(BaseOperator):
             except (subprocess.TimeoutExpired, RuntimeError, ValueError):
                 self._process.kill()
 
-    def _call(self, command: list[str], actor: str) -> tuple[int, dict[str, Any]]:
+    def _call(self, command: list[str], context: Context, actor: str) -> tuple[int, dict[str, Any]]:
         with tempfile.TemporaryFile("w+") as output:
             try:
                 self._process = subprocess.Popen(
@@ -83,12 +110,26 @@ class StageOperator(BaseOperator):
                 ) from None
             try:
                 for line in self._process.stderr or ():
-                    self.log.info("%s", line.rstrip())
+                    self._relay(line.rstrip(), context)
                 status = self._process.wait()
             finally:
                 self.on_kill()
             output.seek(0)
             return status, json.loads(output.read() or "{}")
+
+
+def _wrapped(text: str) -> list[str]:
+    options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}  # paths and links stay whole
+    return [part for line in text.splitlines() for part in textwrap.wrap(line, _COLUMNS, **options)]
+
+
+def _relabel(label: str) -> None:
+    """Label the task while it runs. Airflow offers that only through its runner's internals, and not in every 3.x."""
+    with suppress(ImportError):
+        from airflow.sdk.execution_time.comms import SetRenderedMapIndex
+        from airflow.sdk.execution_time.task_runner import SUPERVISOR_COMMS
+
+        SUPERVISOR_COMMS.send(SetRenderedMapIndex(rendered_map_index=label[:_LONGEST_LABEL]))
 
 
 class MlflowRunLink(BaseOperatorLink):
@@ -125,7 +166,7 @@ def failure_callback(url: str, pipeline: str) -> Callable[[Context], None]:
     """Make the callback that posts to the webhook. Airflow calls it once a task has no retry left."""
 
     def notify(context: Context) -> None:
-        task, error = context["ti"], str(context.get("exception") or "See the task's log.")[:2000]
+        task, error = context["ti"], " ".join(str(context.get("exception") or "See the task's log.").split())[:2000]
         payload = {
             "text": f"lakemill: {task.task_id} of {pipeline} failed in run {task.run_id}. {error}",  # what Slack shows
             "pipeline": pipeline,

@@ -8,7 +8,17 @@ from lakemill.config.serving import TOKEN_VARIABLE
 from lakemill.orchestration.aws.account import nodes_definition_name, queue_name, stack_name
 from lakemill.orchestration.placement import SECONDS_TO_SAVE, Size, node_size, scoring_size
 
-_STAGE_COMMAND = ["lakemill", "stage", "Ref::stage", "--run-id", "Ref::run_id", "--config", "Ref::config"]
+_STAGE_COMMAND = [
+    "lakemill",
+    "stage",
+    "Ref::stage",
+    "--run-id",
+    "Ref::run_id",
+    "--config",
+    "Ref::config",
+    "--form",
+    "Ref::form",
+]
 _NODE_SECRETS = (TOKEN_VARIABLE, "HF_TOKEN")
 _USER_DATA = f"""\
 MIME-Version: 1.0
@@ -64,7 +74,9 @@ def batch_resources(config: Config, variables: Variables) -> dict[str, Any]:
     for kind, size in job_sizes(config).items():
         container = _container(size, "JobRole", variables) | {"Command": _STAGE_COMMAND}
         name = f"{stack_name(config)}-{kind.lower()}"
-        resources[f"{kind}Job"] = _job_definition(name, "container", ContainerProperties=container)
+        resources[f"{kind}Job"] = _job_definition(
+            name, "container", ContainerProperties=container, Parameters={"form": "{}"}
+        )
     # The launcher gives the command, the size and the number of nodes with each job.
     needed = Variables({}, {name: each for name, each in variables.secret.items() if name in _NODE_SECRETS})
     nodes = {"TargetNodes": "0:", "Container": _container(node_size(config), "NodeRole", needed)}

@@ -1,7 +1,10 @@
 """Starting and following executions of a pipeline's state machine."""
 
+import json
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from lakemill.config import Config
 from lakemill.orchestration.aws.account import aws_errors, client
@@ -23,10 +26,12 @@ class Execution:
         return f"https://{region}.console.aws.amazon.com/states/home?region={region}#/v2/executions/details/{self.arn}"
 
 
-def start(config: Config) -> Execution:
+def start(config: Config, form: Mapping[str, Any]) -> Execution:
     machine, run_id = stack_outputs(config)["StateMachine"], new_run_id()
     with aws_errors("start an execution"):
-        started = client(config, "stepfunctions").start_execution(stateMachineArn=machine, name=run_id, input="{}")
+        started = client(config, "stepfunctions").start_execution(
+            stateMachineArn=machine, name=run_id, input=json.dumps({"form": form} if form else {})
+        )
     return Execution(run_id, started["executionArn"])
 
 

@@ -8,6 +8,7 @@ from lakemill.pipeline.graph import STAGES, StageSpec
 State = dict[str, Any]
 
 _BEGIN, _NOTIFY, _FAILED, _DONE = "Begin", "Notify", "Failed", "Done"
+_CHOOSE, _BEGIN_WITH_FORM = "Has a form", "Begin with the form"
 _FIRST_RETRY_SECONDS = 60
 
 
@@ -23,9 +24,15 @@ def definition_text() -> str:
 def definition() -> dict[str, Any]:
     levels = _levels()
     names = [" and ".join(stage.name for stage in level) for level in levels]
-    # The input is dropped, so whoever may start an execution cannot point it at another config.
+    # Of the input, only `form` is kept, and `prepare` checks it: nobody can point an execution at another config.
     begin = {"run_id.$": "$$.Execution.Name", "config": "${ConfigUri}"}
-    states: dict[str, State] = {_BEGIN: {"Type": "Pass", "Parameters": begin, "Next": names[0]}}
+    has_form = {"Variable": "$.form", "IsPresent": True, "Next": _BEGIN_WITH_FORM}
+    form = {"form.$": "States.JsonToString($.form)"}
+    states: dict[str, State] = {
+        _CHOOSE: {"Type": "Choice", "Choices": [has_form], "Default": _BEGIN},
+        _BEGIN: {"Type": "Pass", "Parameters": begin | {"form": "{}"}, "Next": names[0]},
+        _BEGIN_WITH_FORM: {"Type": "Pass", "Parameters": begin | form, "Next": names[0]},
+    }
     for level, name, following in zip(levels, names, [*names[1:], _DONE], strict=True):
         state = _task(level[0]) if len(level) == 1 else _parallel(level)
         failure = f"$.failed.{'_or_'.join(stage.name for stage in level)}"
@@ -35,7 +42,7 @@ def definition() -> dict[str, Any]:
     states |= {_DONE: {"Type": "Succeed"}, _NOTIFY: _notify(), _FAILED: {"Type": "Fail", **failed}}
     return {
         "Comment": "Made from lakemill's stage graph by `lakemill infra render`. The execution's name is the run id.",
-        "StartAt": _BEGIN,
+        "StartAt": _CHOOSE,
         "States": states,
     }
 
@@ -50,6 +57,7 @@ def _levels() -> list[list[StageSpec]]:
 
 def _task(stage: StageSpec) -> State:
     kind, seconds = job_kind(stage), int(stage.timeout.total_seconds())
+    form = {"form.$": "$.form"} if stage.begins_run else {"form": "{}"}
     retry = {"IntervalSeconds": _FIRST_RETRY_SECONDS, "BackoffRate": 2, "MaxAttempts": stage.retries}
     return {
         "Type": "Task",
@@ -60,7 +68,7 @@ def _task(stage: StageSpec) -> State:
             "JobName": stage.name,
             "JobQueue": f"${{{kind}Queue}}",
             "JobDefinition": f"${{{kind}Job}}",
-            "Parameters": {"stage": stage.name, "run_id.$": "$.run_id", "config.$": "$.config"},
+            "Parameters": {"stage": stage.name, "run_id.$": "$.run_id", "config.$": "$.config", **form},
             "Timeout": {"AttemptDurationSeconds": seconds},
         },
         "ResultPath": None,

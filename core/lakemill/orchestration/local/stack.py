@@ -17,7 +17,8 @@ from lakemill import extras
 from lakemill.errors import LakemillError, UsageError
 from lakemill.orchestration.airflow.rest import AirflowApi, AirflowUnreachable, Login
 from lakemill.orchestration.local.supervisor import Supervisor
-from lakemill.registry.connection import Connection
+from lakemill.registry.connection import MODEL_TRAINING_VIEW, Connection
+from lakemill.registry.model_records import model_record_files
 from lakemill.storage.home import Home
 from lakemill.storage.leases import Lease, live_holder
 
@@ -38,6 +39,7 @@ globals().update(build_dags(**json.loads(os.environ["LAKEMILL_UP"])))
 class Addresses:
     airflow: Login
     mlflow_url: str
+    models_url: str
     logs: Path
 
 
@@ -86,8 +88,14 @@ def serve(
                     f"Airflow and MLflow did not come up in time. See the logs in {folder / 'servers'}."
                 )
             (folder / "url").write_text(login.url)
-            ready(Addresses(login, mlflow_url, folder / "servers"))
+            ready(Addresses(login, mlflow_url, _models_url(home, mlflow_url), folder / "servers"))
             servers.watch()
+
+
+def _models_url(home: Home, mlflow_url: str) -> str:
+    """Link to the pipeline's versions, or while it has none, to the list where they will appear."""
+    model = f"/{home.config.name}" if model_record_files(home) else ""
+    return f"{mlflow_url}/#/models{model}?{MODEL_TRAINING_VIEW}"
 
 
 def _start(servers: Supervisor, connection: Connection, mlflow_port: int) -> None:

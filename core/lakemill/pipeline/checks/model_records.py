@@ -33,7 +33,7 @@ def problems(survey: Survey) -> Iterator[Problem]:
 
 def from_runs(home: Home, model_id: str) -> ModelRecord | None:
     """Make a model's record as `register` did, if a run that registered the model is still on record."""
-    for run in reversed(Run.newest_first(home)):
+    for run in reversed(Run.of_production(home)):
         results = {name: record.outcome for name, record in run.records().items() if record.has_result}
         kinds = (Prepared, Curated, Tokenized, Trained, Evaluated, Registered)
         if all(kind.stage in results for kind in kinds) and results[Trained.stage].content_id == model_id:
@@ -51,6 +51,7 @@ def from_runs(home: Home, model_id: str) -> ModelRecord | None:
                 tokenized=results[Tokenized.stage].read(Tokenized),
                 trained=trained.read(Trained),
                 evaluated=results[Evaluated.stage].read(Evaluated),
+                config=run.spec.config,
                 version=registered.version,
                 artifacts_id=registered.mlflow_run_id,
             )

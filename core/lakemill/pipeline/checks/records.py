@@ -52,7 +52,7 @@ def _run_flaw(survey: Survey, folder: Location) -> str | None:
             return None  # its pins are yet to be written
         for stage in run.planned:
             record = records.get(stage.name)
-            if not (record and record.done):  # a finished stage needs its pin no more
+            if not (record and record.done) and stage.name not in spec.given:  # a finished stage needs its pin no more
                 read_pin(run, stage.name, load_stage(stage).pin_format)
     except DamagedFile as error:
         return str(error).removesuffix(REPAIR).strip()

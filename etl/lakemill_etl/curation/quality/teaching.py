@@ -65,14 +65,31 @@ def quality_sections(home: Home) -> list[QualitySection]:
 class QualityFilter:
     """A section's scorer in one curation. With `keep_share`, its threshold may wait for the documents' scores."""
 
-    def __init__(self, home: Home, section: QualitySection, files: list[RawFile], rows: Mapping[str, int]) -> None:
-        self.section, self._home = section, home
+    def __init__(
+        self,
+        home: Home,
+        section: QualitySection,
+        files: list[RawFile],
+        rows: Mapping[str, int],
+        *,
+        settles: bool = True,
+    ) -> None:
+        """Unless it `settles`, what it learns from the present documents is not kept for later curations."""
+        self.section, self._home, self._settles = section, home, settles
         self._rows = max(sum(rows[source] for source in section.sources), 1)
         self._lesson: Lesson | None = None
         if isinstance(section.teacher, Classifier):
             self.scorer: Scorer = ClassifierScorer(classifier=section.teacher)
         else:
             file = stored.filter_file(home, section.name)
+            if not (file.exists() or settles or section.teacher.bad):
+                sample = [
+                    section.name,
+                    [each.location.uri for each in files],
+                    section.sources,
+                    home.config.curate.exclude,
+                ]
+                file = stored.filter_file(home, digest(sample))
             if not file.exists():
                 self._teach(section.teacher, files).write(file)
             taught = TaughtFilter.read(file)
@@ -93,7 +110,8 @@ class QualityFilter:
         """Keep the best share of these scores, now and in later curations."""
         if len(scores) and (share := self.section.settings.keep_share):
             self.scorer.min_score = float(np.sort(scores)[-max(round(share * len(scores)), 1)])
-            self._threshold_file.write_json(Threshold(min_score=self.scorer.min_score).model_dump())
+            if self._settles:
+                self._threshold_file.write_json(Threshold(min_score=self.scorer.min_score).model_dump())
 
     def applied(self) -> AppliedQuality:
         section = self.section

@@ -25,8 +25,7 @@ class Assignment:
 
 def assign(doc_ids: pa.ChunkedArray, history: pa.Table, fraction: float, chosen: Mapping[str, str]) -> Assignment:
     before = history["state"].take(pc.index_in(doc_ids, history["doc_id"].combine_chunks())).fill_null("").to_numpy()
-    # Not the first word: shards and samples are ordered by that one.
-    falls_out = id_words(doc_ids)[:, 1] < fraction * 2**32
+    falls_out = _falls_out(doc_ids, fraction)
     states = np.where(falls_out, VALIDATION, TRAIN).astype(object)
     settled = (before == TRAIN) | (before == RESERVED)
     states[settled] = before[settled]
@@ -34,6 +33,17 @@ def assign(doc_ids: pa.ChunkedArray, history: pa.Table, fraction: float, chosen:
         states[pc.equal(doc_ids, doc_id).to_numpy()] = state
     released = (before == VALIDATION) & (states == TRAIN)
     return Assignment(states, before != TRAIN, int(released.sum()), int((falls_out & (before == TRAIN)).sum()))
+
+
+def _falls_out(doc_ids: pa.ChunkedArray, fraction: float) -> np.ndarray:
+    return id_words(doc_ids)[:, 1] < fraction * 2**32  # not the first word: shards and samples are ordered by that one
+
+
+def reserved_among(held_out: pa.ChunkedArray, fraction: float) -> dict[str, str]:
+    """Choose the moves that keep these documents held out: of those few that their doc_id does not."""
+    return (
+        dict.fromkeys(held_out.filter(~_falls_out(held_out, fraction)).to_pylist(), RESERVED) if len(held_out) else {}
+    )
 
 
 def extend_history(history: pa.Table, doc_ids: pa.ChunkedArray, states: np.ndarray) -> pa.Table:
