@@ -67,11 +67,13 @@ class ServingProvider(Serving):
 
         return by_hand.compare(home, suites, held_out_files, a, b)
 
-    def rank(self, home: Home, suites: Suites, name: str, entrants: Sequence[Entrant]) -> tuple[Ranking, str]:
+    def rank(
+        self, home: Home, suites: Suites, name: str, entrants: Sequence[Entrant], failed: Sequence[str]
+    ) -> tuple[Ranking, str]:
         from lakemill_serving.release import curves, ranking
 
         ranked = ranking.rank(home, suites, entrants)
-        return ranked, curves.experiment_page(home, name, ranked, entrants)
+        return ranked, curves.experiment_page(home, name, ranked, entrants, failed)
 
     def serve(self, ref: str, config: Config | None, host: str, port: int) -> None:
         from lakemill_serving.server.running import serve

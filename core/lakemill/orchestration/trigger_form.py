@@ -38,17 +38,17 @@ def _real(title: str, **bounds: float) -> Field:
 
 
 SECTIONS: dict[str, dict[str, Field]] = {
-    "This run": {
+    "Run Parameters": {  # Airflow opens the section of this name
         VARIANT: Field("Run as a variant named", is_name=True),
         PARENT: Field("The variant continues from", is_name=True),
+        "train.lr": _real("Learning rate", exclusiveMinimum=0),
+        "train.steps": _whole("Steps"),
         FORCE: Field("Ignore the cache of", tuple(stage.name for stage in STAGES if stage.cached)),
         "retrain.mode": Field("Mode", ("scratch", "continue")),
         "retrain.replay": _real("Share of older data", minimum=0, exclusiveMaximum=1),
         "retrain.min_new_documents": _whole("Fewest new documents", 0),
     },
     "Training": {
-        "train.lr": _real("Learning rate", exclusiveMinimum=0),
-        "train.steps": _whole("Steps"),
         "train.epochs": _real("Epochs, in place of steps", exclusiveMinimum=0),
         "train.from_step": _whole("Go on from the last run's checkpoint of step"),
         "train.optimizer": Field("Optimizer", ("adamw", "muon")),

@@ -61,7 +61,7 @@ def experiment(
             _state_file(home, name).delete()
             raise LakemillError(f"Every variant failed. The first, {failed[0].name}: {failed[0].error}")
         suites = pinned_suites(Run.open(home, shared.data_run))
-        ranking, html = load_serving().rank(home, suites, name, entrants)
+        ranking, html = load_serving().rank(home, suites, name, entrants, [each.name for each in failed])
         page, best = home.reports / f"experiment-{name}.html", ranking.variants[0]
         page.write_bytes(html.encode())
         tracked.log_ranking(best.name, best.bits_per_byte, ranking.model_dump(mode="json"), html)

@@ -129,7 +129,9 @@ class Serving(Protocol):
         """Judge model `b` as the gate would if `a` were the champion, and render the comparison page."""
 
     @abstractmethod
-    def rank(self, home: Home, suites: Suites, name: str, entrants: Sequence[Entrant]) -> tuple[Ranking, str]:
+    def rank(
+        self, home: Home, suites: Suites, name: str, entrants: Sequence[Entrant], failed: Sequence[str]
+    ) -> tuple[Ranking, str]:
         """Rank an experiment's variants on the same documents, and render the page of their curves."""
 
     @abstractmethod

@@ -149,9 +149,9 @@ class ChampionHistory:
         elif event.previous is not None:
             self._registry.annotate(event.previous, {"rolled_back": note})
         day = f"{event.when:%Y-%m-%d}"
-        self._registry.set_standing(event.version, f"champion since {day}")
+        self._registry.set_standing(event.version, f"Champion since {day}")
         if event.previous is not None:
-            fate = "rolled back on" if event.action == "rollback" else "champion until"
+            fate = "Rolled back on" if event.action == "rollback" else "Champion until"
             self._registry.set_standing(event.previous, f"{fate} {day}")
 
     def _store(self, pending: ChampionChange | None) -> None:

@@ -23,7 +23,7 @@ MODEL_ID_TAG = "lakemill.model_id"  # on a version and on its MLflow run
 ERASED_TAG = "erased"  # on a version that has read erased documents: the erasures' ids
 CLEARED_TAG = "lakemill.cleared_of"  # erasures that could not check a version, which has since proved clean
 WEIGHTS = "data/huggingface"  # where the Hugging Face folder lies inside a version's MLflow model
-_STANDING = re.compile(r"\ANow: .*\n\n")
+_STANDING = re.compile(r"\A(Champion|Rolled back|Refused) .{,40}\n\n")  # the first words of every standing
 _LONGEST_DESCRIPTION = 5000  # the width of MLflow's column
 
 
@@ -159,7 +159,7 @@ class Registry:
         """Open a version's description with how it stands now. The versions table shows only its first words."""
         with self.connection.client(missing_ok=True) as client:
             card = _STANDING.sub("", client.get_model_version(self.name, str(version)).description or "")
-            client.update_model_version(self.name, str(version), _shortened(f"Now: {standing}.\n\n{card}"))
+            client.update_model_version(self.name, str(version), _shortened(f"{standing}.\n\n{card}"))
 
     def set_alias(self, alias: str, version: int | None) -> None:
         with self.connection.client(missing_ok=version is None) as client:

@@ -33,7 +33,11 @@ class Quotes:
 
     def removed_from(self, text: str) -> str:
         lines = text.split("\n")
-        return "\n".join(REMOVED if quoted else line for line, quoted in zip(lines, self.among(lines), strict=True))
+        unwrapped = [
+            line.replace("\\n", " ") for line in lines
+        ]  # an entry of Airflow's log is broken to fit the screen
+        found = zip(lines, self.among(lines), self.among(unwrapped), strict=True)
+        return "\n".join(REMOVED if any(quoted) else line for line, *quoted in found)
 
 
 def erase_quotes(home: Home, quotes: Quotes) -> None:

@@ -39,7 +39,7 @@ class Chart:
         return round_ticks(min(values), max(values))
 
 
-def experiment_page(home: Home, name: str, ranking: Ranking, entrants: Sequence[Entrant]) -> str:
+def experiment_page(home: Home, name: str, ranking: Ranking, entrants: Sequence[Entrant], failed: Sequence[str]) -> str:
     colours = {
         each.name: COLOURS[place] if place < len(COLOURS) else "#9aa3ad" for place, each in enumerate(ranking.variants)
     }
@@ -55,7 +55,9 @@ def experiment_page(home: Home, name: str, ranking: Ranking, entrants: Sequence[
         ]
         charts += [Chart(title, curves)] if curves else []
     template = page_environment(__package__).get_template("experiment.html")
-    return template.render(pipeline=home.config.name, name=name, ranking=ranking, colours=colours, charts=charts)
+    return template.render(
+        pipeline=home.config.name, name=name, ranking=ranking, failed=failed, colours=colours, charts=charts
+    )
 
 
 def _points(history: list[dict[str, float]], metric: str) -> list[tuple[float, float]]:

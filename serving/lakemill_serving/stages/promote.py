@@ -46,7 +46,7 @@ class Promote(Stage[None]):
                     current.promote(version.number, why, allow_erased=context.config.retrain.allow_erased_parent)
                 else:
                     registry.set_alias(CHALLENGER, version.number)
-                    registry.set_standing(version.number, "refused by the gate")
+                    registry.set_standing(version.number, "Refused by the gate")
                     registry.annotate(version.number, {_BASIS_TAG: basis if verdict.is_final else ""})
                 return _outcome(verdict, current.champion, idle=False)
 

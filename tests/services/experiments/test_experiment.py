@@ -49,7 +49,8 @@ def test_a_killed_experiment_goes_on_ranks_and_is_adopted(tmp_path, monkeypatch)
             1,
             3,
         ]
-        assert Path(result["page"]).read_text().count("<polyline") == 6
+        page = Path(result["page"]).read_text()
+        assert page.count("<polyline") == 6 and "Failed: rates-3" in page
 
         client = MlflowClient(*[url.replace("://", "://{}:{}@".format(*LOGIN))] * 2)
         runs = client.search_runs([client.get_experiment_by_name("small").experiment_id])

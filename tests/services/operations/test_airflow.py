@@ -157,15 +157,10 @@ def submit_form(up, page, typed):
     """Type into the trigger form, and return the id of the run that it starts."""
     page.goto(f"{up.airflow_url}/dags/small_retrain")
     page.get_by_role("button", name="Trigger").first.click()
-    for key, (section, text) in typed.items():
-        field = page.locator(f"[name='element_{key}']")
-        page.get_by_role("button", name=section, exact=True).wait_for()
-        if not field.is_visible():
-            page.get_by_role("button", name=section, exact=True).click()
-        field.press_sequentially(text)
-        field.blur()
+    for key, text in typed.items():
+        page.locator(f"[name='element_{key}']").press_sequentially(text)
     with page.expect_response(lambda reply: reply.request.method == "POST" and "dagRuns" in reply.url) as answer:
-        page.get_by_role("dialog").get_by_role("button", name="Trigger").last.click()
+        page.get_by_test_id("trigger-dag-submit").click()
     assert answer.value.ok, answer.value.text()
     return answer.value.json()["dag_run_id"]
 
@@ -178,8 +173,8 @@ def test_the_form_keeps_a_rate_as_it_was_typed_and_names_a_wrong_one(up, config)
         page.locator("input[name=password]").fill(up.password)
         page.keyboard.press("Enter")
         page.wait_for_url(lambda url: "login" not in url)
-        wrong = ended(up, submit_form(up, page, {"train.lr": ("Training", "0")}))["prepare"]
-        run_id = submit_form(up, page, {"variant": ("This run", "typed"), "train.lr": ("Training", "3e-4")})
+        wrong = ended(up, submit_form(up, page, {"train.lr": "0"}))["prepare"]
+        run_id = submit_form(up, page, {"variant": "typed", "train.lr": "3e-4"})
     assert wrong["state"] == "failed" and "train.lr" in wrong["rendered_map_index"]
     assert {task["state"] for task in ended(up, run_id).values()} == {"success"}
     result, client = lakemill_json("status", run_id, "-c", config), MlflowClient(up.mlflow_url, up.mlflow_url)
@@ -190,6 +185,20 @@ def test_the_form_keeps_a_rate_as_it_was_typed_and_names_a_wrong_one(up, config)
     assert tracked in links["extra_links"]["MLflow run"]
 
 
+def test_mlflow_opens_on_the_versions_in_short_rows_and_the_experiment_on_its_runs(up):
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 1440, "height": 900})
+        page.goto(up.models_url)
+        row = page.get_by_role("row").filter(has_text="Version 2")
+        assert row.bounding_box()["height"] < 120
+        assert "gate.verdict" in row.inner_text() and "**" not in row.inner_text()
+        page.get_by_text("Experiments").first.click()
+        page.get_by_role("link", name="small").first.click()
+        page.get_by_text("v2 manual__").first.wait_for()
+    tags = MlflowClient(up.mlflow_url, up.mlflow_url).get_model_version("small", "2").tags
+    assert {"iceberg.snapshot_id", "gate.least_improvement", "promoted"} <= tags.keys()
+
+
 def test_a_task_that_is_cleared_after_an_edit_says_to_clear_from_prepare(up, config):
     def clear(*tasks):
         body = {"dag_run_id": run_id, "task_ids": tasks, "dry_run": False, "only_failed": False}
@@ -198,7 +207,7 @@ def test_a_task_that_is_cleared_after_an_edit_says_to_clear_from_prepare(up, con
     def log_of(task):
         task = ended(up, run_id)[task]
         path = f"{RETRAIN_RUNS}/{run_id}/taskInstances/{task['task_id']}/logs/{task['try_number']}"
-        return " ".join(line["event"] for line in up.api.get(path).json()["content"])
+        return " ".join(word for line in up.api.get(path).json()["content"] for word in line["event"].split())
 
     right = config.read_text()
     config.write_text(right.replace("id_field: id", "id_field: id\n  text_field: body"))

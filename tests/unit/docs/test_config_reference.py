@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[3]
 reference = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "config_reference.py")))
 SMALLEST = {"name": "a", "sources": [{"name": "a", "path": "/lake"}]}
 SMALLEST_ENTRIES = {"evaluate.reference": {"path": "/general"}, "evaluate.tasks": {"name": "piqa"}}
-SMALLEST_ENTRIES |= {"curate.quality.good": {"path": "/good"}}
+SMALLEST_ENTRIES |= {"curate.quality.good": {"path": "/good"}, "train.phases": {"share": 1}}
 # Sections that are absent by default, each with the least that turns it on. Those keys have no usable default.
 SMALLEST_SECTIONS = {"curate.boilerplate": {}, "curate.blocklist": {"urls": ["a"], "files": ["/b"]}}
 SMALLEST_SECTIONS |= {"curate.quality": {"good": ["/good"]}}
@@ -68,6 +68,8 @@ def test_a_key_without_a_description_is_refused():
 
 def with_value(key, value):
     section, _, name = key.rpartition(".")
+    if key == "train.phases.share" and 0 <= value < 1:  # the shares have to add up
+        return with_value(section, [{"share": value}, {"share": 1 - value}])
     if section in SMALLEST_ENTRIES:
         return with_value(section, [SMALLEST_ENTRIES[section] | {name: value}])
     if section in SMALLEST_SECTIONS:

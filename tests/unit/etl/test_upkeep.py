@@ -344,9 +344,11 @@ def airflow_command(config):
 
 def step_functions_command(config):
     machine = json.loads((INFRA / "aws" / "state-machine.json").read_text())
-    job = machine["States"][machine["States"][machine["StartAt"]]["Next"]]["Parameters"]
+    begin = machine["States"][machine["States"][machine["StartAt"]]["Default"]]
+    job = machine["States"][begin["Next"]]["Parameters"]
     resources = yaml.safe_load((INFRA / "aws" / "template.yaml").read_text())["Resources"]
     values = {"Ref::stage": job["Parameters"]["stage"], "Ref::run_id": "scheduled", "Ref::config": str(config)}
+    values["Ref::form"] = begin["Parameters"]["form"]
     command = resources[job["JobDefinition"].strip("${}")]["Properties"]["ContainerProperties"]["Command"]
     return [values.get(word, word) for word in command]
 

@@ -40,3 +40,9 @@ def test_a_quotation_is_found_however_a_log_spelt_it():
     text = "Zoë's account:\nnumber 4417 1234, held at the branch in Köln since 1998."
     lines = ["started", f"  such as {text[:60]!r}", json.dumps({"event": text}), " ".join(text.upper().split()), "Zoë"]
     assert Quotes([text]).removed_from("\n".join(lines)).split("\n") == ["started", REMOVED, REMOVED, REMOVED, "Zoë"]
+
+
+def test_a_quote_is_found_in_a_log_entry_that_was_broken_into_lines():
+    log = json.dumps({"event": "Error: the filter failed on: Mary Major\nlives at 12 Mill Lane"}) + "\nanother entry"
+    assert Quotes(["Mary Major lives at 12 Mill Lane"]).removed_from(log).split("\n")[1:] == ["another entry"]
+    assert "Mary" not in Quotes(["Mary Major lives at 12 Mill Lane"]).removed_from(log)

@@ -107,9 +107,9 @@ def test_the_list_the_tags_and_the_card_say_how_a_version_stands_now(registry):
         return listed, standing.rpartition(" ")[0], "rolled_back" in found.tags
 
     move(registry, 1, 2, "back")
-    assert shown(2) == ("promoted, then rolled back", "Now: rolled back on", True)
+    assert shown(2) == ("promoted, then rolled back", "Rolled back on", True)
     move(registry, 2)
-    assert shown(2) == ("promoted", "Now: champion since", False)
+    assert shown(2) == ("promoted", "Champion since", False)
     move(registry, 3)
-    assert shown(3) == ("refused, then promoted by hand", "Now: champion since", False)
-    assert shown(2) == ("promoted", "Now: champion until", False)
+    assert shown(3) == ("refused, then promoted by hand", "Champion since", False)
+    assert shown(2) == ("promoted", "Champion until", False)

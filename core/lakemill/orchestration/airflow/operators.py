@@ -58,7 +58,8 @@ class StageOperator(BaseOperator):
         user = getattr(dag_run, "triggering_user_name", None)
         status, result = self._call(command, context, actor=f"Airflow ({user})" if user else "Airflow")
         if status != 0:
-            message = self._shown(result.get("error") or f"lakemill ended with status {status}; see the log above.")
+            error = result.get("error") or f"lakemill ended with status {status}; see the log above."
+            message = self._shown(error, may_quote=stage_named(self.task_id).role in ("ingest", "data"))
             raise (AirflowFailException if status == UsageError.exit_status else AirflowException)(message)
         self.outputs |= result["outputs"]
         summary = self._shown(result.get("summary") or result["status"])
@@ -69,14 +70,19 @@ class StageOperator(BaseOperator):
             raise AirflowSkipException(summary)  # a refusal is no failure, and must not look like a promotion
         return {"status": result["status"]} | small
 
-    def _shown(self, message: str) -> str:
-        """Label the task with a message, and return it broken into lines."""
-        self.label_on_page = textwrap.shorten(message, _LONGEST_LABEL, placeholder=" ... (see the log)")
-        return "\n".join(_wrapped(message))
+    def _shown(self, message: str, *, may_quote: bool = False) -> str:
+        """Label the task with a message, and return it broken into lines.
+
+        No erasure reaches Airflow's database. So if the message `may_quote` a document, the label ends before that.
+        """
+        label, more = message, " ... (see the log)"
+        if may_quote and ": " in message:
+            label = message.partition(": ")[0] + more
+        self.label_on_page = textwrap.shorten(label, _LONGEST_LABEL, placeholder=more)
+        return _wrapped(message)
 
     def _relay(self, line: str, context: Context) -> None:
-        for part in _wrapped(line):
-            self.log.info("%s", part)
+        self.log.info("%s", _wrapped(line))  # as one entry, which an erasure removes whole
         if line.startswith(RUN_URL_HEADING):
             self.outputs["mlflow_url"] = line.removeprefix(RUN_URL_HEADING)
             context["ti"].xcom_push(MlflowRunLink().xcom_key, self.outputs["mlflow_url"])
@@ -118,9 +124,9 @@ class StageOperator(BaseOperator):
             return status, json.loads(output.read() or "{}")
 
 
-def _wrapped(text: str) -> list[str]:
+def _wrapped(text: str) -> str:
     options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}  # paths and links stay whole
-    return [part for line in text.splitlines() for part in textwrap.wrap(line, _COLUMNS, **options)]
+    return "\n".join(textwrap.fill(line, _COLUMNS, **options) for line in text.splitlines())
 
 
 def _relabel(label: str) -> None:

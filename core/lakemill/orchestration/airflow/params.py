@@ -34,10 +34,12 @@ def _about(key: str, value: object) -> str:
 
 
 def _param(field: Field, title: str, section: str, about: str) -> Param:
-    schema: dict[str, Any] = {"type": ["null", "string"]}
-    if field.choices:
-        schema |= {"enum": [None, *field.choices], "values_display": {"null": "(unset)"}}
-    elif field.bounds:
-        # Airflow's number widget drops letters, so that 3e-4 becomes 34. Text comes first, and `prepare` reads it.
-        schema = {**field.bounds, "type": ["null", "string", field.bounds["type"]], "pattern": r"^\s*$|\d"}
-    return Param(None, title=title, description=about, section=section, **schema)
+    about_it: dict[str, Any] = {"title": title, "description": about, "section": section}
+    if field.bounds:
+        # Airflow's number widget drops letters, so that 3e-4 becomes 34. With no `type` and a default that is text,
+        # the form shows a text field, which `prepare` reads. A number that comes through the API is checked at once.
+        return Param("", anyOf=[field.bounds, {"type": ["null", "string"], "pattern": r"^\s*$|\d"}], **about_it)
+    choices: dict[str, Any] = (
+        {"enum": [None, *field.choices], "values_display": {"null": "(unset)"}} if field.choices else {}
+    )
+    return Param(None, type=["null", "string"], **choices, **about_it)

@@ -103,6 +103,7 @@ def _start(servers: Supervisor, connection: Connection, mlflow_port: int) -> Non
     if not connection.is_server:
         connection.experiment_id()  # creates the database safely, which the server would not
         options = ["--workers=1", "--no-serve-artifacts", f"--default-artifact-root={connection.artifact_root}"]
+        options.append("--app-name=lakemill")
         servers.start(
             "mlflow", [sys.executable, "-m", "mlflow", "server", f"--host={_HOST}", f"--port={mlflow_port}", *options]
         )
