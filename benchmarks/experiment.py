@@ -12,7 +12,7 @@ from _prose import json_rows
 from _recipes import TUNED, changed, lakemill
 
 RATES = "0.002,0.004,0.008,0.016"
-STEPS = 400
+STEPS = 100
 
 
 def main(folder: Path) -> None:

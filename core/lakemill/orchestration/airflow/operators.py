@@ -58,8 +58,8 @@ class StageOperator(BaseOperator):
         user = getattr(dag_run, "triggering_user_name", None)
         status, result = self._call(command, context, actor=f"Airflow ({user})" if user else "Airflow")
         if status != 0:
-            error = result.get("error") or f"lakemill ended with status {status}; see the log above."
-            message = self._shown(error, may_quote=stage_named(self.task_id).role in ("ingest", "data"))
+            failure = result.get("error") or f"lakemill ended with status {status}; see the log above."
+            message = self._shown(failure, may_quote=stage_named(self.task_id).role in ("ingest", "data"))
             raise (AirflowFailException if status == UsageError.exit_status else AirflowException)(message)
         self.outputs |= result["outputs"]
         summary = self._shown(result.get("summary") or result["status"])
