@@ -90,6 +90,7 @@ class Trainer:
             replicas = Replicated(self.model, mesh.replicas, master, partition=parallel.zero == 1)
         self.optimizer = ShardedOptimizer(placements, replicas, mesh, train, dtype)
         self.norm_limit = math.inf  # a step whose gradient norm is higher is skipped
+        self._counts: Tensor | None = None  # of the last `Batch`: each sample's targets, and then the step's tokens
         self.compiled = should_compile(model, train, parallel, mesh.device.type)
         if self.compiled:
             self.model.fuse(masked=masked)
@@ -106,28 +107,26 @@ class Trainer:
 
     def backward(self, step: int, batch: Batch | np.ndarray) -> tuple[Tensor, list[Tensor]]:
         """Run both passes. Returns this rank's loss terms, and its gradients of the mean over the step's targets."""
-        return self._passes(step, batch)[:2]
-
-    def _passes(self, step: int, batch: Batch | np.ndarray) -> tuple[Tensor, list[Tensor], Tensor | None]:
-        """As `backward`, and for a `Batch` also each sample's number of targets, followed by the step's tokens."""
         if not self.model.training:
             self.model.train()
         # A replayed graph runs no hook, so its gradients are reduced after the last backward pass.
         self.optimizer.replicas.begin(None if self._train.cuda_graphs else self._rows // self._train.micro_batch)
         losses, gradients = self._run(step, batch), self.optimizer.total_gradients()
         if not isinstance(batch, Batch):
-            return losses, gradients, None
+            self._counts = None
+            return losses, gradients
         # The passes divide by the number of positions, so that no rank needs another's count before they are done.
         mesh, counts = self._mesh, np.zeros(self._train.global_batch + 1)
         counts[self.samples(1)], counts[-1] = (batch.targets >= 0).sum(1), np.count_nonzero(batch.inputs >= 0)
-        summed = all_reduce_(upload(torch.from_numpy(counts), mesh.device), mesh.data)
-        scale = self._train.global_batch * self._train.seq_len / summed[:-1].sum().clamp(min=1)
+        self._counts = all_reduce_(upload(torch.from_numpy(counts), mesh.device), mesh.data)
+        scale = self._train.global_batch * self._train.seq_len / self._counts[:-1].sum().clamp(min=1)
         torch._foreach_mul_(gradients, scale.to(gradients[0].dtype))
-        return losses, gradients, summed
+        return losses, gradients
 
     def _enqueue_passes(self, step: int, batch: Batch | np.ndarray) -> tuple[Tensor, list[Tensor]]:
         """Gives one tensor of the samples' losses, any counts and the gradient's norm, and this rank's gradients."""
-        losses, gradients, counts = self._passes(step, batch)
+        losses, gradients = self.backward(step, batch)
+        counts = self._counts
         totals = all_reduce_(torch.cat([losses, self.optimizer.squared_norm(gradients)]), self._mesh.world)
         totals[-1].sqrt_()
         return totals if counts is None else torch.cat([totals[:-1], counts, totals[-1:]]), gradients

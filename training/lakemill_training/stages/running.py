@@ -14,6 +14,7 @@ from lakemill.errors import Interrupted, LakemillError, UsageError
 from lakemill.pipeline.stage import StageContext
 from lakemill.progress import TRAINING, Report, progress
 from lakemill.registry.training_run import Provenance, TrainingTracker
+from lakemill.storage import Location
 from lakemill.storage.artifacts import Checkpoint, Curated, Tokenized
 from lakemill.storage.outcome import Outcome
 from lakemill_training.checkpoint.manifest import DIVERGED
@@ -134,8 +135,7 @@ def _architecture(context: StageContext[Pinned], origin: Origin | None, data: To
     model = origin.architecture(locate)
     if context.parent:
         tokenizers = (locate(origin.place) / "tokenizer.json", locate(data.tokenizer))
-        theirs, ours = (Tokenizer.from_buffer(file.read_bytes()).get_vocab() for file in tokenizers)
-        if theirs != ours:
+        if _vocabulary(tokenizers[0]) != _vocabulary(tokenizers[1]):
             raise UsageError(
                 f"Version {context.parent.version} has another tokenizer, so it cannot be continued on these shards. "
                 "Set retrain.mode to scratch for one run."
@@ -149,6 +149,13 @@ def _architecture(context: StageContext[Pinned], origin: Origin | None, data: To
     if not model.traits.learned_positions:  # a learned table cannot grow
         changes["positions"] = max(model.positions, config.train.seq_len)
     return model.model_copy(update=changes)
+
+
+def _vocabulary(file: Location) -> dict[str, int] | None:
+    try:
+        return Tokenizer.from_buffer(file.read_bytes()).get_vocab()
+    except ValueError:  # it is no tokenizer
+        return None
 
 
 @dataclass(frozen=True)
