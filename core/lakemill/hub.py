@@ -1,6 +1,7 @@
 """Fetching files from the Hugging Face Hub, through its local cache."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from lakemill.errors import LakemillError
@@ -40,6 +41,18 @@ def fetch(
             and isinstance(cause := error.__cause__, errors.HfHubHTTPError)
             and cause.response.status_code == 404
         ):
-            return None  # a mirror says so without the Hub's own header
+            _note_absence(repository, name, revision)  # a mirror says so without the Hub's own header
+            return None
         unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
         raise (UnknownRepository if unknown else HubError)(str(error).strip().partition("\n")[0]) from error
+
+
+def _note_absence(repository: str, name: str, commit: str | None) -> None:
+    """Make the cache remember that a commit lacks a file, as the library does when the Hub itself says so."""
+    from huggingface_hub import constants
+
+    if commit:
+        folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", ".no_exist", commit)
+        with suppress(OSError):  # the cache may be read-only
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).touch()

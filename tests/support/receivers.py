@@ -20,7 +20,7 @@ def mlflow_server(folder, login=False):
     if login:
         (folder / "auth.ini").write_text(
             f"[mlflow]\ndefault_permission = NO_PERMISSIONS\ndatabase_uri = sqlite:///{folder}/auth.db\n"
-            f"admin_username = {LOGIN[0]}\nadmin_password = {LOGIN[1]}\n"
+            f"admin_username = {LOGIN[0]}\nadmin_password = {LOGIN[1]}\nauth_cache_ttl_seconds = 600\n"
         )
         environment |= {"MLFLOW_AUTH_CONFIG_PATH": str(folder / "auth.ini"), "MLFLOW_FLASK_SERVER_SECRET_KEY": "test"}
         options.append("--app-name=basic-auth")

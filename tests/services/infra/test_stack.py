@@ -137,7 +137,7 @@ def test_a_large_config_many_files_and_a_long_job_leave_the_execution_small(acco
 
     [listing] = locate("s3://large/home/pipelines/large/pins").children()
     assert len(read_record(listing, dict)) == 10_000
-    passed = {"run_id": execution.run_id, "config": "s3://large/home/pipelines/large/lakemill.yaml"}
+    passed = {"run_id": execution.run_id, "config": "s3://large/home/pipelines/large/lakemill.yaml", "form": "{}"}
     entered = [
         each["stateEnteredEventDetails"] for each in aws.history(execution.arn) if each["type"] == "TaskStateEntered"
     ]

@@ -5,13 +5,13 @@ import logging
 from unittest.mock import Mock
 
 import httpx
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from lakemill import hub
 from lakemill.config.curation import Tokenizer
 from lakemill.errors import LakemillError, UsageError
-from lakemill_etl.tokenizing.folder import take
+from lakemill_etl.tokenizing.pretrained import take
 from lakemill_training.models.huggingface.origin import Origin
 from lakemill_training.planner.vocabulary import vocabulary_size
 

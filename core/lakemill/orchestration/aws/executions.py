@@ -26,7 +26,7 @@ class Execution:
         return f"https://{region}.console.aws.amazon.com/states/home?region={region}#/v2/executions/details/{self.arn}"
 
 
-def start(config: Config, form: Mapping[str, Any]) -> Execution:
+def start(config: Config, form: Mapping[str, Any] | None = None) -> Execution:
     machine, run_id = stack_outputs(config)["StateMachine"], new_run_id()
     with aws_errors("start an execution"):
         started = client(config, "stepfunctions").start_execution(
